@@ -1393,6 +1393,32 @@ export interface Methods {
     result: null;
   };
   /**
+   * Write small files, folders and symlinks in order, each whole, up to the first that fails.
+   */
+  write_files: {
+    params: {
+      room: string;
+      entries: readonly BatchEntryInput[];
+      data?: Data;
+      user?: string | null;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /**
+   * Read small files. Any that fails or does not fit is left out: `read_file` says why.
+   */
+  read_files: {
+    params: {
+      room: string;
+      paths: readonly string[];
+      limit?: number;
+      user?: string | null;
+      idempotency_key?: string;
+    };
+    result: FileContents;
+  };
+  /**
    * Start a compose project, and wait until its services are ready. A failure leaves nothing.
    */
   create_stack: {
@@ -2072,6 +2098,13 @@ export interface Page {
   cursor: string | null;
 }
 /**
+ * Several files, each one whole version.
+ */
+export interface FileContents {
+  sizes: (number | null)[];
+  data: Uint8Array;
+}
+/**
  * The services that are to run, in the file's order, and the networks and volumes they use.
  */
 export interface ProjectInput {
@@ -2322,6 +2355,16 @@ export interface AptInput {
 export interface LayerInput {
   upload: string;
   uncompressed: string;
+}
+/**
+ * A file, a folder or a symlink to write.
+ */
+export interface BatchEntryInput {
+  path: string;
+  type?: "directory" | "file" | "symlink";
+  size?: number;
+  mode?: number | null;
+  target?: string;
 }
 /**
  * A TCP port that the caller can reach, on the loopback.

@@ -30,7 +30,7 @@ int make_parents(char *path) {
     return 0;
 }
 
-static int make_folder(char *path) {
+int make_folder(char *path) {
     struct stat info;
     int error = make_parents(path);
     if (error || (error = result(mkdir(path, 0777))) != EEXIST) return error;
@@ -78,14 +78,6 @@ int remove_tree(const char *path) {
     return result(nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS));
 }
 
-/* Writes several files with one process. Their paths are on separate lines, and their data is FRAMED. */
-static int write_each(char *paths) {
-    int error = 0;
-    for (char *path; !error && (path = strsep(&paths, "\n"));)
-        error = *path ? write_file(path, FRAMED, -1, NULL) : EINVAL;
-    return error;
-}
-
 static int write_one(char *path, const char *flags, const char *mode, char **more) {
     struct attributes attributes = {more[0], more[0] ? more[1] : NULL};
     return write_file(path, atoi(flags), *mode ? atoi(mode) : -1, attributes.lines ? &attributes : NULL);
@@ -97,7 +89,8 @@ static int dispatch(const char *name, char *path, char *first, char *second, cha
     bool flag = *first == '1';
     if (!strcmp(name, "read")) return read_file(path, atoll(first), strtoull(second, NULL, 10));
     if (!strcmp(name, "write")) return write_one(path, first, second, more);
-    if (!strcmp(name, "write-each")) return write_each(path);
+    if (!strcmp(name, "write-batch")) return write_batch((unsigned)atoi(first));
+    if (!strcmp(name, "read-batch")) return read_batch((unsigned)atoi(first), strtoull(second, NULL, 10));
     if (!strcmp(name, "stat")) return print_info(path, "", &info);
     if (!strcmp(name, "describe")) return describe_files(first);
     if (!strcmp(name, "list")) return chdir(path) ? errno : list_folder(relative, flag);

@@ -35,17 +35,22 @@ static int copy_input(int to, uint64_t size) {
     return 0;
 }
 
+int receive_exactly(void *buffer, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t got = read(0, (char *)buffer + done, size - done);
+        if (got <= 0) return ECANCELED;
+        done += (size_t)got;
+    }
+    return 0;
+}
+
 /* Stdin also ends when the room dies, so its end alone does not show that all the data came. */
 static int receive(int to, int flags) {
     if (!(flags & FRAMED)) return copy_input(to, UINT64_MAX);
     for (;;) {
         uint32_t size;
-        for (size_t i = 0; i < sizeof size;) {
-            ssize_t got = read(0, (char *)&size + i, sizeof size - i);
-            if (got <= 0) return ECANCELED;
-            i += (size_t)got;
-        }
-        int error = copy_input(to, size);
+        int error = receive_exactly(&size, sizeof size);
+        if (!error) error = copy_input(to, size);
         if (error || !size) return error;
     }
 }
@@ -63,7 +68,7 @@ static int copy_range(int from, off_t start, off_t end, int to) {
 
 /* A device or a FIFO has no contents to keep, so it gets the data as it comes. */
 static int write_stream(const char *path, const struct stat *info, int flags) {
-    int fd, retries = S_ISFIFO(info->st_mode) ? READER_TIMEOUT_MS / 10 : 0;
+    int fd SCOPED = -1, retries = S_ISFIFO(info->st_mode) ? READER_TIMEOUT_MS / 10 : 0;
     while ((fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY)) < 0 && errno == ENXIO && retries--) usleep(10000);
     return fd < 0 || fcntl(fd, F_SETFL, 0) ? errno : receive(fd, flags);
 }
@@ -114,6 +119,7 @@ static int give_name(int *staged, const char *name) {
         error = lseek(copy, start, SEEK_SET) < 0 ? errno : copy_range(*staged, start, end, copy);
         if (!error) error = result(ftruncate(*staged, start));
     }
+    close(*staged);
     *staged = copy;
     return error ? error : result(fchmod(copy, info.st_mode & 0777));
 }
@@ -159,7 +165,7 @@ static int rename_over(int *staged, const char *path, const struct stat *old, in
 /* What needs more space is written first, so that a full disk leaves the old contents. */
 static int write_in_place(int staged, const char *path, bool append, int mode) {
     struct stat old, new;
-    int error, fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | (append ? O_APPEND : 0));
+    int error, fd SCOPED = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | (append ? O_APPEND : 0));
     if (fd < 0 || fstat(fd, &old) || fstat(staged, &new)) return errno;
     off_t overlap = old.st_size < new.st_size ? old.st_size : new.st_size;
     if (append) overlap = 0;
@@ -177,21 +183,21 @@ static int write_in_place(int staged, const char *path, bool append, int mode) {
 }
 
 /* `is_beside` says that the staged file is on the target's file system, so that it can be renamed. */
-static int commit(int staged, bool is_beside, char *path, int flags, int mode) {
+static int commit(int *staged, bool is_beside, char *path, int flags, int mode) {
     struct stat old;
     if (flags & APPEND) lock_contents(LOCK_EX); /* or two could each find the file missing, and make it */
     if (lstat(path, &old) || !S_ISREG(old.st_mode)) {
         int error = is_beside ? make_parents(path) : ENOENT;
-        return error ? error : rename_over(&staged, path, NULL, mode);
+        return error ? error : rename_over(staged, path, NULL, mode);
     }
     if (flags & KEEP_MODE && mode >= 0) {
         bool becomes_executable = mode & S_IXUSR && !(old.st_mode & S_IXUSR);
         mode = becomes_executable ? (int)((old.st_mode & 0777) | (old.st_mode >> 2 & 0111)) : -1;
     }
-    int error = is_beside && !(flags & APPEND) ? rename_over(&staged, path, &old, mode) : EBUSY;
+    int error = is_beside && !(flags & APPEND) ? rename_over(staged, path, &old, mode) : EBUSY;
     if (error != EBUSY) return error; /* which is also what rename says of a mount point */
     lock_contents(LOCK_EX);
-    return write_in_place(staged, path, flags & APPEND, mode);
+    return write_in_place(*staged, path, flags & APPEND, mode);
 }
 
 int write_file(char *given, int flags, int mode, const struct attributes *attributes) {
@@ -208,7 +214,7 @@ int write_file(char *given, int flags, int mode, const struct attributes *attrib
     if (snprintf(path, sizeof path, "%s", given) >= PATH_MAX) return ENAMETOOLONG;
     if ((error = follow_links(path, &links))) return error;
 
-    int staged = links ? open_unnamed(path) : open_unnamed_above(path);
+    int staged SCOPED = links ? open_unnamed(path) : open_unnamed_above(path);
     bool is_beside = staged >= 0;
     /* A file can be writable in a folder that is not. */
     if (staged < 0 && exists && errno != ENOSPC) {
@@ -217,5 +223,5 @@ int write_file(char *given, int flags, int mode, const struct attributes *attrib
     }
     if (staged < 0) return errno;
     error = receive(staged, flags);
-    return error ? error : commit(staged, is_beside, path, flags, mode);
+    return error ? error : commit(&staged, is_beside, path, flags, mode);
 }

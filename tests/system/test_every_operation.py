@@ -44,7 +44,7 @@ from sandroom.api.operations import (
     table,
     uploads,
 )
-from sandroom.api.operations.transfers import CancelTransfer
+from sandroom.api.operations.transfers import BatchEntry, CancelTransfer, ReadFiles, WriteFiles
 from sandroom.api.specs import RoomSpec
 from sandroom.sdk.transport.routing import call_now
 
@@ -106,6 +106,8 @@ def use_files(room):
     room(rooms.WriteFile, path="kept", data=b"text", attribute_prefix="user.")
     (link,) = room(rooms.DescribeFiles, paths=["absent", "a/link"])
     assert (link.owner, link.link_end.type, link.attributes) == ("user", "file", {})
+    room(WriteFiles, entries=[BatchEntry(path="a/b", size=1)], data=b"b")
+    assert list(room(ReadFiles, paths=["a/b", "a", "kept"]).split()) == [b"b", None, b"text"]
     room(rooms.Remove, path="a")
     assert names_in(room) == ["kept"]
 

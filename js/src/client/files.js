@@ -4,7 +4,8 @@ import { formatSize, show } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 
 export const CHUNK = 2 << 20;
-const SMALL_FILE = 256 << 10;
+export const SMALL_FILE = 256 << 10;
+const MOST_ALLOCATED = 2 ** 31 - 1; // ahead of the data, on the room's word
 
 // Splits text or bytes into chunks. Empty data gives one empty chunk.
 export function chunksOf(data) {
@@ -24,6 +25,10 @@ export class ReadBudget {
 
   constructor(limit) {
     this.#limit = limit;
+  }
+
+  get left() {
+    return this.#limit - this.#spent;
   }
 
   check(size, path) {
@@ -68,10 +73,24 @@ export async function readChunks(call, params, { signal, budget }, onChunk) {
   }
 }
 
+// A large file goes straight into one array of its stated size, since joining chunks would take
+// twice that. Only what the size did not foresee, as through a symlink, has to be joined.
 export async function readWhole(call, params, options) {
-  const chunks = [];
-  await readChunks(call, params, options, (chunk) => chunks.push(chunk));
-  return concat(chunks);
+  const { signal, budget } = options;
+  const extra = [];
+  let whole;
+  let size = 0;
+  const statedSize = async () => {
+    const info = await call("stat", { path: params.path, user: params.user }, { signal });
+    return Math.min(info.size, budget.left + CHUNK, MOST_ALLOCATED);
+  };
+  await readChunks(call, params, options, async (chunk) => {
+    whole ??= new Uint8Array(chunk.length < CHUNK ? chunk.length : await statedSize().catch(() => 0));
+    if (extra.length || size + chunk.length > whole.length) return void extra.push(chunk);
+    whole.set(chunk, size);
+    size += chunk.length;
+  });
+  return size === whole.length && !extra.length ? whole : concat([whole.subarray(0, size), ...extra]);
 }
 
 // Writes all of the chunks or none. They may come from an async iterable.

@@ -2,21 +2,29 @@
 //
 // `room` has `call` and `listFiles`. Every name and size that it reports is hostile.
 import { randomUUID } from "node:crypto";
-import { createReadStream } from "node:fs";
+import * as fsSync from "node:fs";
 import * as fs from "node:fs/promises";
 import { basename, dirname, isAbsolute, join, parse, posix, relative, sep } from "node:path";
 import { fileURLToPath } from "node:url";
+import { promisify } from "node:util";
+import { concat } from "../bytes.js";
 import { checkType, show } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
-import { CHUNK, readChunks, writeChunks } from "./files.js";
+import { CHUNK, readChunks, SMALL_FILE, writeChunks } from "./files.js";
 import { read as readUrls } from "../isolate/module_files.js";
 import { readModules } from "../isolate/modules.js";
 
 const MAX_FILES = 100_000;
+// Small files travel in batches. They are read and written with synchronous calls, which cost a
+// fraction of the others, so a batch is also the longest that the event loop waits.
+const BATCH_ENTRIES = 256;
+const BATCH_BYTES = 2 << 20;
 const MAX_LINKS = 40;
 const MAX_NAMED = 20;
 const LOCAL_HINT = "This is a path on the client's machine.";
 const SEPARATOR = sep === "/" ? "/" : /[\\/]/;
+
+const appendFile = promisify(fsSync.appendFile);
 
 function localPath(path) {
   const text =
@@ -44,44 +52,101 @@ function warnOfSkipped(rule, paths) {
     process.emitWarning(`${rule}, and left out ${listOf(paths)}.`, "SandroomWarning");
 }
 
-export function upload(room, source, target, { user, signal }) {
-  const skipped = [];
+const modeInRoom = (stats) => (stats.mode & 0o100 ? 0o755 : 0o644);
 
-  // A symlink inside a folder goes in as a symlink, so it brings nothing along.
-  async function send(from, stats, path) {
-    if (stats.isDirectory()) {
-      await room.call("make_folder", { path, user }, { signal });
-      for (const name of (await fs.readdir(from)).sort()) {
-        const child = `${from}${sep}${name}`;
-        const found = await fs.lstat(child);
-        if (found.isFile() || found.isDirectory() || found.isSymbolicLink()) {
-          await send(child, found, `${path}/${name}`);
-        } else {
-          skipped.push(child);
-        }
-      }
-    } else if (stats.isSymbolicLink()) {
-      const link = { path, user, target: await fs.readlink(from), replace: true };
-      await room.call("make_link", link, { signal });
-    } else {
-      const params = { path, user, mode: stats.mode & 0o100 ? 0o755 : 0o644, keep_mode: true };
-      const chunks = createReadStream(from, { highWaterMark: CHUNK });
-      await writeChunks(room.call, params, { signal }, chunks);
-    }
+// Opens what was listed as a regular file, and may since be a symlink or a FIFO.
+function openListed(path) {
+  const { O_RDONLY, O_NOFOLLOW = 0, O_NONBLOCK = 0 } = fsSync.constants;
+  return fsSync.openSync(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+}
+
+// Gives null for a file that is large, or has not the size that was listed.
+function readSmall(path, size) {
+  if (size > SMALL_FILE) return null;
+  const fd = openListed(path);
+  try {
+    const data = Buffer.allocUnsafe(size + 1);
+    return fsSync.readSync(fd, data) === size ? data.subarray(0, size) : null;
+  } finally {
+    fsSync.closeSync(fd);
+  }
+}
+
+class Upload {
+  #room;
+  #user;
+  #signal;
+  #entries = [];
+  #contents = [];
+  #size = 0;
+  skipped = [];
+
+  constructor(room, { user, signal }) {
+    this.#room = room;
+    this.#user = user;
+    this.#signal = signal;
   }
 
+  async flush() {
+    if (!this.#entries.length) return;
+    const batch = { user: this.#user, entries: this.#entries, data: concat(this.#contents) };
+    [this.#entries, this.#contents, this.#size] = [[], [], 0];
+    await this.#room.call("write_files", batch, { signal: this.#signal });
+  }
+
+  async #add(entry, data) {
+    this.#entries.push(entry);
+    if (data) this.#contents.push(data);
+    this.#size += data?.length ?? 0;
+    if (this.#entries.length >= BATCH_ENTRIES || this.#size >= BATCH_BYTES) await this.flush();
+  }
+
+  // Without `fd`, it opens `from`, and follows a symlink.
+  stream(from, stats, path, fd) {
+    const params = { path, user: this.#user, mode: modeInRoom(stats), keep_mode: true };
+    const chunks = fsSync.createReadStream(from, { fd, highWaterMark: CHUNK });
+    return writeChunks(this.#room.call, params, { signal: this.#signal }, chunks);
+  }
+
+  async #file(from, stats, path) {
+    const data = readSmall(from, stats.size);
+    if (data) return this.#add({ path, size: data.length, mode: modeInRoom(stats) }, data);
+    await this.flush();
+    await this.stream(from, stats, path, openListed(from));
+  }
+
+  // A symlink inside a folder goes in as a symlink, so it brings nothing along.
+  async folder(from, path) {
+    await this.#add({ path, type: "directory" });
+    for (const name of (await fs.readdir(from)).sort()) {
+      const [child, to] = [`${from}${sep}${name}`, `${path}/${name}`];
+      const stats = fsSync.lstatSync(child);
+      if (stats.isFile()) {
+        await this.#file(child, stats, to);
+      } else if (stats.isDirectory()) {
+        await this.folder(child, to);
+      } else if (stats.isSymbolicLink()) {
+        await this.#add({ path: to, type: "symlink", target: fsSync.readlinkSync(child) });
+      } else {
+        this.skipped.push(child);
+      }
+    }
+  }
+}
+
+export function upload(room, source, target, options) {
   return withLocalErrors(async () => {
     const from = localPath(source);
     const ownName = basename(isAbsolute(from) ? join(from) : join(process.cwd(), from));
-    await send(from, await fs.stat(from), checkType("target", target ?? ownName, "string"));
-    warnOfSkipped("upload() takes files, folders and symlinks", skipped);
+    const [stats, job] = [await fs.stat(from), new Upload(room, options)];
+    const path = checkType("target", target ?? ownName, "string");
+    await (stats.isDirectory() ? job.folder(from, path) : job.stream(from, stats, path));
+    await job.flush();
+    warnOfSkipped("upload() takes files, folders and symlinks", job.skipped);
   });
 }
 
-function nullIfMissing(error) {
-  if (error.code !== "ENOENT") throw error;
-  return null;
-}
+const statIfThere = (path) => fsSync.lstatSync(path, { throwIfNoEntry: false });
 
 // Where a download may write. No symlink is followed below the path that the caller named.
 //
@@ -117,7 +182,7 @@ class Destination {
       for (const name of text.slice(root.length).split(SEPARATOR)) {
         const next = join(resolved, name);
         this.#check(next);
-        const stats = await fs.lstat(next).catch(nullIfMissing);
+        const stats = statIfThere(next);
         if (!stats?.isSymbolicLink()) resolved = next;
         else if (++links > MAX_LINKS) throw fileError("ELOOP", path, LOCAL_HINT);
         else await walk(await fs.readlink(next));
@@ -128,7 +193,7 @@ class Destination {
   }
 
   // Joins a name from the room to `root`, and makes the folders between them.
-  async pathBelow(root, name) {
+  pathBelow(root, name) {
     const names = name.split("/");
     const isPlain = (each) => !["", ".", ".."].includes(each) && basename(each) === each;
     if (!names.every(isPlain) || name.includes("\0")) {
@@ -136,7 +201,7 @@ class Destination {
     }
     let path = root;
     for (const each of names) {
-      if (path !== root) await makeFolder(path);
+      if (path !== root) makeFolder(path);
       path = join(path, each);
       this.#check(path);
     }
@@ -144,42 +209,62 @@ class Destination {
   }
 }
 
-async function makeFolder(path) {
-  const stats = await fs.lstat(path).catch(nullIfMissing);
-  if (!stats) await fs.mkdir(path);
+function makeFolder(path) {
+  const stats = statIfThere(path);
+  if (!stats) fsSync.mkdirSync(path);
   else if (!stats.isDirectory()) throw fileError("ENOTDIR", path, LOCAL_HINT);
 }
 
 // A replaced file keeps its owner and permissions, except that it may become executable.
-async function inherit(file, old, mode) {
+function inherit(fd, old, mode) {
   const becomesExecutable = mode & 0o100 && !(old.mode & 0o100);
-  await file.chmod((old.mode & 0o777) | (becomesExecutable ? (old.mode >> 2) & 0o111 : 0));
-  // Only root can give a file away, but others may keep its group.
-  await file.chown(-1, old.gid).catch(() => {});
-  await file.chown(old.uid, -1).catch(() => {});
+  fsSync.fchmodSync(fd, (old.mode & 0o777) | (becomesExecutable ? (old.mode >> 2) & 0o111 : 0));
+  try {
+    fsSync.fchownSync(fd, old.uid, old.gid);
+  } catch {
+    try {
+      fsSync.fchownSync(fd, -1, old.gid); // only root can give a file away
+    } catch {} // and others may keep only a group that they are in
+  }
 }
 
-// The file appears at `path` only once `fill` has written all of it.
+// The file appears at `path` only once `fill` has written all of it to the descriptor.
 async function writeAtomically(path, mode, fill) {
-  const old = await fs.lstat(path).catch(nullIfMissing);
+  const old = statIfThere(path);
   if (old?.isDirectory()) throw fileError("EISDIR", path, LOCAL_HINT);
   if (old && !old.isFile() && !old.isSymbolicLink()) {
     throw invalid(`${show(path)} is not a regular file.`, "Use readFile(), and write the bytes.");
   }
   const partial = join(dirname(path), `.sandroom-partial-${randomUUID()}`);
-  const file = await fs.open(partial, "wx", old?.isFile() ? 0o600 : (mode & 0o755) | 0o600);
+  const fd = fsSync.openSync(partial, "wx", old?.isFile() ? 0o600 : (mode & 0o755) | 0o600);
   try {
     try {
-      if (old?.isFile()) await inherit(file, old, mode);
-      await fill((chunk) => file.appendFile(chunk));
+      if (old?.isFile()) inherit(fd, old, mode);
+      await fill(fd);
     } finally {
-      await file.close();
+      fsSync.closeSync(fd);
     }
-    await fs.rename(partial, path);
+    fsSync.renameSync(partial, path);
   } catch (error) {
     await fs.rm(partial, { force: true });
     throw error;
   }
+}
+
+const isSmall = (entry) => entry.type === "file" && entry.size <= SMALL_FILE;
+
+// Splits a listing into runs whose small files can be read in one call.
+function* runsOf(entries) {
+  let [run, size] = [[], 0];
+  for (const entry of entries) {
+    run.push(entry);
+    size += isSmall(entry) ? entry.size : 0;
+    if (run.length >= BATCH_ENTRIES || size >= BATCH_BYTES) {
+      yield run;
+      [run, size] = [[], 0];
+    }
+  }
+  if (run.length) yield run;
 }
 
 class Download {
@@ -194,10 +279,32 @@ class Download {
     this.#options = options;
   }
 
-  #save(source, path, mode) {
+  // `contents` are the file's, if a batch has brought them.
+  #save(source, path, mode, contents) {
     const params = { path: source, user: this.#options.user };
-    const fill = (write) => readChunks(this.#room.call, params, this.#options, write);
-    return writeAtomically(path, mode, fill);
+    if (contents) this.#options.budget.spend(contents.length, source);
+    return writeAtomically(path, mode, (fd) =>
+      contents
+        ? fsSync.writeFileSync(fd, contents)
+        : readChunks(this.#room.call, params, this.#options, (chunk) => appendFile(fd, chunk)),
+    );
+  }
+
+  // Yields each entry, and a file's contents unless it needs calls of its own.
+  async *#withSmallContents(entries) {
+    const { user, signal } = this.#options;
+    for (const run of runsOf(entries)) {
+      const paths = run.filter(isSmall).map((entry) => entry.path);
+      const contents = new Map();
+      if (paths.length) {
+        const { sizes, data } = await this.#room.call("read_files", { paths, user }, { signal });
+        let end = 0;
+        sizes.forEach((size, index) => {
+          if (size !== null) contents.set(paths[index], data.subarray(end, (end += size)));
+        });
+      }
+      for (const entry of run) yield [entry, contents.get(entry.path)];
+    }
   }
 
   // Says whether `work` succeeded. One unreadable path in the room does not stop the others.
@@ -214,9 +321,8 @@ class Download {
 
   async file(source, info, target) {
     let path = await this.#destination.resolve(target);
-    const stats = await fs.lstat(path).catch(nullIfMissing);
-    if (stats?.isDirectory())
-      path = await this.#destination.pathBelow(path, posix.basename(source));
+    if (statIfThere(path)?.isDirectory())
+      path = this.#destination.pathBelow(path, posix.basename(source));
     await fs.mkdir(dirname(path), { recursive: true });
     await this.#save(source, path, info.type === "file" ? info.mode : 0o644);
     return [path];
@@ -248,14 +354,16 @@ class Download {
     await this.#findDeniedFolders(listed);
     const saved = [];
     const skipped = [];
-    for (const { type, name, path: from, mode } of entries) {
+    for await (const [entry, contents] of this.#withSmallContents(entries)) {
+      const { type, name, path: from, mode } = entry;
       if (type !== "file" && type !== "directory") {
         skipped.push(from);
         continue;
       }
-      const path = await this.#destination.pathBelow(root, name);
-      if (type === "directory") await makeFolder(path);
-      else if (await this.#unlessDenied(from, () => this.#save(from, path, mode))) saved.push(path);
+      const path = this.#destination.pathBelow(root, name);
+      const save = () => this.#save(from, path, mode, contents);
+      if (type === "directory") makeFolder(path);
+      else if (await this.#unlessDenied(from, save)) saved.push(path);
     }
     warnOfSkipped("download() takes files and folders", skipped);
     if (this.#denied.length) {

@@ -44,6 +44,7 @@ export default {
   upload_seed: { undo: ["drop_upload", {"database": ["params", "database"], "upload": ["result"]}] },
   drop_upload: { mustFinish: true },
   cancel_transfer: { mustFinish: true },
+  read_files: { bytes: {"data": "bytes"} },
   create_stack: { holdsAnyJson: true, undo: ["close_stack", {"stack": ["result", "id"]}] },
   list_stacks: { holdsAnyJson: true },
   get_stack: { holdsAnyJson: true },

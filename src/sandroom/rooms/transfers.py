@@ -73,6 +73,15 @@ class Transfers:
             if op.transfer and op.more:
                 self._keep(op.transfer, transfer)
 
+    async def write_at_once(self, data: bytes, start: Callable[[], Awaitable[Writer]]) -> None:
+        """Makes a write that has no further parts, after any that were cancelled."""
+        await self._until_closed()
+        transfer = _Transfer(await start(), ())
+        try:
+            await transfer.file.write(data, True)
+        finally:
+            self._close(None, transfer)
+
     async def cancel(self, name: str, *, wait: bool) -> None:
         """Closes a transfer. With `wait`, it returns once the transfer's space is free again."""
         if transfer := self._open.get(name):

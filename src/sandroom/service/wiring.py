@@ -222,6 +222,10 @@ class Wiring:
                 images = self._builder.images
                 importer = Importer(self.settings, images, self.layers, self.store, self._quota)
                 return handlers_in(ImageHandlers(images, self._builder, importer))
+            case "transfers":
+                from sandroom.service.handlers import batches
+
+                return handlers_in(batches, on_room)
             case "functions":
                 from sandroom.service.handlers import functions
 

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from sandroom.api.errors import FileError
-from sandroom.protocol.frames import WORD
+from sandroom.api.operations.transfers import BatchEntry
 from sandroom.rooms.features import commands
+from sandroom.rooms.features.file_batches import encode_entry
 from sandroom.rooms.linux_room import LinuxRoom
 
 
@@ -27,10 +28,6 @@ async def inject_together(room: LinuxRoom, folder: str, files: Mapping[str, byte
     await commands.call_helper(room, user, "fill", f"{folder}/", "-1 -1 -1", stdin=archive)
 
 
-def _framed(data: bytes) -> bytes:
-    return (WORD.pack(len(data)) + data if data else b"") + WORD.pack(0)
-
-
 async def inject(
     room: LinuxRoom, files: Mapping[str, bytes], *, optional: Collection[str] = ()
 ) -> None:
@@ -39,9 +36,10 @@ async def inject(
         _note(room, data)
     user = commands.administrator(room)
     if len(files) > 1:
-        with suppress(FileError):  # it does not say which file failed, so each is tried below
-            stdin = b"".join(map(_framed, files.values()))
-            await commands.call_helper(room, user, "write-each", "\n".join(files), stdin=stdin)
+        with suppress(FileError):  # it stops at a failure, so each is then tried below
+            entries = (encode_entry(BatchEntry(path=path), path, files[path]) for path in files)
+            stdin = b"".join(entries)
+            await commands.call_helper(room, user, "write-batch", "/", len(files), stdin=stdin)
             return
     for path, data in files.items():
         try:

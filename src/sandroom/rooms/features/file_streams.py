@@ -112,39 +112,10 @@ class FileReader(_FileProcess):
         return self._end_within(0)
 
 
-class FileWriter(_FileProcess):
-    """Streams a file into the room. The file changes only when the write is committed."""
+class WritingProcess(_FileProcess):
+    """A process that puts files in place, and so is not killed at once."""
 
-    def __init__(
-        self,
-        room: LinuxRoom,
-        user: User,
-        path: str,
-        flags: WriteFlag,
-        mode: int | None,
-        attributes: tuple[str, ...],
-    ) -> None:
-        """`attributes` is empty, or WriteFile's prefix and lines."""
-        args = int(flags | WriteFlag.FRAMED), "" if mode is None else mode, *attributes
-        super().__init__(room, path, commands.helper_payload(user, "write", path, *args))
-        self._is_committing = False
-
-    async def write(self, data: bytes, commit: bool) -> None:
-        async with self._call():
-            last = _COMMIT if commit else b""
-            if 0 < len(data) <= MAX_CHUNK:  # in one frame, to save waking roomd
-                last = WORD.pack(len(data)) + data + last
-            else:
-                for start in range(0, len(data), _LARGEST_FRAME):
-                    piece = data[start : start + _LARGEST_FRAME]
-                    await self._stream.write(WORD.pack(len(piece)))
-                    await self._stream.write(piece)
-            await self._stream.write(last)
-            if commit:
-                self._is_committing = True
-                await self._stream.until()
-        if self._stream.ended and not commit:
-            self._fail(errno.EIO)
+    _is_committing = False
 
     def _fail(self, exit_code: int) -> None:
         if exit_code == errno.ENXIO:
@@ -166,3 +137,37 @@ class FileWriter(_FileProcess):
         if exited and self._is_committing:
             self._room.pause_only_after(exited)
         return exited
+
+
+class FileWriter(WritingProcess):
+    """Streams a file into the room. The file changes only when the write is committed."""
+
+    def __init__(
+        self,
+        room: LinuxRoom,
+        user: User,
+        path: str,
+        flags: WriteFlag,
+        mode: int | None,
+        attributes: tuple[str, ...],
+    ) -> None:
+        """`attributes` is empty, or WriteFile's prefix and lines."""
+        args = int(flags | WriteFlag.FRAMED), "" if mode is None else mode, *attributes
+        super().__init__(room, path, commands.helper_payload(user, "write", path, *args))
+
+    async def write(self, data: bytes, commit: bool) -> None:
+        async with self._call():
+            last = _COMMIT if commit else b""
+            if 0 < len(data) <= MAX_CHUNK:  # in one frame, to save waking roomd
+                last = WORD.pack(len(data)) + data + last
+            else:
+                for start in range(0, len(data), _LARGEST_FRAME):
+                    piece = data[start : start + _LARGEST_FRAME]
+                    await self._stream.write(WORD.pack(len(piece)))
+                    await self._stream.write(piece)
+            await self._stream.write(last)
+            if commit:
+                self._is_committing = True
+                await self._stream.until()
+        if self._stream.ended and not commit:
+            self._fail(errno.EIO)

@@ -1,11 +1,12 @@
 """Streams files and folders between the host and a room, a chunk at a time."""
 
 import errno
+import io
 import os
 import posixpath
 import stat
 import warnings
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +21,7 @@ from sandroom.api.errors import (
     file_error,
 )
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.transfers import ReadFiles, WriteFiles
 from sandroom.api.results import FileInfo
 from sandroom.api.transfers import Download, Upload
 from sandroom.linux.staging import atomic_write
@@ -122,13 +124,13 @@ class Transfer:
         await self._read(path, on_chunk)
 
     async def read(self, path: str) -> bytes:
-        chunks: list[bytes] = []
+        whole = io.BytesIO()  # which grows in place, and gives its bytes up without a copy
 
         async def keep(chunk: bytes) -> None:
-            chunks.append(chunk)
+            whole.write(chunk)
 
-        await self._read_restarting(path, keep, chunks.clear)
-        return b"".join(chunks)
+        await self._read_restarting(path, keep, lambda: whole.truncate(whole.seek(0)))
+        return whole.getvalue()
 
     async def write(
         self,
@@ -153,29 +155,22 @@ class Transfer:
             await upload.finish(chunk)
 
     async def upload(self, source: Path, target: str) -> None:
-        left_out: list[str] = []
-        await self._upload(source, os.stat(source).st_mode, target, left_out)
-        _report_left_out("upload() takes files, folders and symlinks", left_out)
+        from sandroom.sdk.transport import batching
 
-    async def _upload(self, source: Path, mode: int, target: str, left_out: list[str]) -> None:
-        """Uploads one entry. A symlink in a folder stays a symlink, so its target is not sent."""
-        if stat.S_ISDIR(mode):
-            await self._link.call(ops.MakeFolder(**self._in_room, path=target))
-            for child in sorted(source.iterdir()):
-                kind = child.lstat().st_mode
-                if stat.S_IFMT(kind) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-                    await self._upload(child, kind, posixpath.join(target, child.name), left_out)
-                else:
-                    left_out.append(str(child))
-        elif stat.S_ISLNK(mode):
-            op = ops.MakeLink(
-                **self._in_room, path=target, target=os.readlink(source), replace=True
-            )
-            await self._link.call(op)
-        else:
-            permissions = 0o755 if mode & stat.S_IXUSR else 0o644
+        if not stat.S_ISDIR(mode := os.stat(source).st_mode):
             with source.open("rb") as file:
-                await self.write(target, file.read, permissions, keep_mode=True)
+                await self.write(target, file.read, batching.mode_in_room(mode), keep_mode=True)
+            return
+        left_out: list[str] = []
+        items = batching.to_upload(os.fspath(source), target, left_out)
+        while item := await self._link.offload(lambda: next(items, None)):
+            if isinstance(item, batching.Batch):
+                op = WriteFiles(**self._in_room, entries=item.entries, data=item.data)
+                await self._link.call(op)
+            else:
+                with open(item.source, "rb", opener=batching.open_listed) as file:
+                    await self.write(item.target, file.read, item.mode, keep_mode=True)
+        _report_left_out("upload() takes files, folders and symlinks", left_out)
 
     async def _save(self, source: str, target: AbstractContextManager[BinaryIO]) -> None:
         with target as file:
@@ -213,6 +208,30 @@ class Transfer:
                     unreadable.append(entry.path)
         return unreadable
 
+    async def _with_small_contents(
+        self, entries: list[FileInfo]
+    ) -> AsyncIterator[tuple[FileInfo, bytes | None]]:
+        """Yields each entry, and a file's contents unless it needs calls of its own."""
+        from sandroom.sdk.transport import batching
+
+        for run in batching.to_download(entries):
+            contents: dict[str, bytes | None] = {}
+            if paths := [entry.path for entry in run if batching.is_small(entry)]:
+                op = ReadFiles(**self._in_room, paths=paths)
+                contents = dict(zip(paths, (await self._link.call(op)).split(), strict=True))
+            for entry in run:
+                yield entry, contents.get(entry.path)
+                if not self._link.blocks:  # the caller's other tasks get a turn
+                    await self._link.sleep(0)
+
+    async def _save_entry(self, tree: Tree, entry: FileInfo, contents: bytes | None) -> None:
+        replacing = tree.replace(entry.name, entry.mode, stays_executable=True)
+        if contents is None:
+            return await self._save(entry.path, replacing)
+        self._spend(len(contents), entry.path)
+        with replacing as file:
+            file.write(contents)
+
     async def download(
         self,
         source: str,
@@ -241,7 +260,7 @@ class Transfer:
         failures = [
             file_error(errno.EACCES, path) for path in await self._unreadable_folders(listed)
         ]
-        for entry in entries:
+        async for entry, contents in self._with_small_contents(entries):
             if entry.type == "file" and (twin := twins.saved_as(entry.name)):
                 cause = f"The host's disk takes it for {twin!r}"
                 failures.append(file_error(errno.EEXIST, entry.path, cause))
@@ -249,8 +268,7 @@ class Transfer:
                 tree.make_folder(entry.name)
             elif entry.type == "file":
                 try:
-                    replacing = tree.replace(entry.name, entry.mode, stays_executable=True)
-                    await self._save(entry.path, replacing)
+                    await self._save_entry(tree, entry, contents)
                     saved.append(target / entry.name)
                 except FileError as error:
                     if not (isinstance(error, FilePermissionError) or error.errno == errno.ESTALE):
