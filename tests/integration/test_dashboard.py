@@ -1,74 +1,67 @@
 """The dashboard in Chromium, against the real server. Any error in the page fails a test."""
 
+# ruff: noqa: F811 (the fixtures are imported)
+
 import re
 import time
 
 import pytest
+import trustme
 from playwright.sync_api import expect
-from support import HOST, PROJECT, eventually
-from support.js import chromium
-from support.server import FlakyLink, access
+from support import HOST, PROJECT, eventually, unused_port
+from support.dashboard import (  # noqa: F401
+    MARKUP,
+    browser,
+    client,
+    follow,
+    page,
+    press,
+    shows,
+    sign_in,
+    token,
+)
+from support.server import FlakyLink, Served, access
 
 from sandroom import Database, Function, Limits, Network, Room, Secret
 from sandroom.api.settings import Settings
 from sandroom.store import usage
 from sandroom.store.backends import open_store
 
-MARKUP = "<img src=x id=canary>"
-# What Chromium says of a refused or dropped connection, which some tests bring about.
-EXPECTED = re.compile(r"WebSocket connection to|status of 40[01]|net::ERR_")
+SITE = """python3 -Sc '
+import socket
+server = socket.create_server(("127.0.0.1", 8000))
+print("listen" + "ing", flush=True)
+while True:
+    with server.accept()[0] as visitor:
+        visitor.recv(65536)
+        visitor.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n<html><h1>mine</h1>")'"""
+# Holds back every third read of a file to upload, until the test calls `release()`.
+SLOW_DISK = """() => {
+  const read = Blob.prototype.arrayBuffer;
+  let reads = 0;
+  Blob.prototype.arrayBuffer = async function () {
+    if (++reads % 3 === 0) await new Promise((resolve) => (window.release = resolve));
+    return read.call(this);
+  };
+}"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with chromium() as browser:
-        yield browser
+def tab(page, name):
+    follow(page.get_by_role("navigation", name="Room", exact=True), name)
 
 
-@pytest.fixture
-def page(browser, served):
-    faults = []
-    with browser.new_context(base_url=served.url) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-        page.on("request", lambda r: "//127.0.0.1:" in r.url or faults.append(r.url))
-        yield page
-        assert not page.locator("#canary").count()
-    assert not [fault for fault in faults if not EXPECTED.search(fault)]
+def enter(page, keys, seen):
+    expect(page.get_by_label("Terminal input")).to_be_focused()
+    page.keyboard.type(keys + "\n")
+    shows(page, seen, within=".xterm-rows")
 
 
-@pytest.fixture
-def token(served):
-    return served.token(host_access=True)
-
-
-@pytest.fixture
-def client(served, token):
-    yield served.client(token)
-    http = served.http(token)
-    for room in http.get("/api/rooms").json()["items"]:
-        http.delete(f"/api/rooms/{room['id']}")
-
-
-def sign_in(page, token, at="/"):
-    page.goto(at)
-    page.get_by_label("Token").fill(token)
-    page.keyboard.press("Enter")
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
-
-
-def shows(page, *texts, within="main"):
-    for text in texts:
-        expect(page.locator(within)).to_contain_text(text)
+def expose(page, port):
+    """Gives the URL that the page links to."""
+    press(page, "Expose a port")
+    page.locator("dialog").get_by_label("Port").fill(str(port))
+    press(page, "Expose")
+    return page.get_by_role("link", name=f"Port {port}").get_attribute("href")
 
 
 def test_the_files_and_their_headers(served):
@@ -89,11 +82,13 @@ def test_approving_and_denying(page, token, client):
     functions = {"pay": Function(lambda cents, note: paid.append(cents), approval=True)}
     room = Room(client=client, functions=functions)
     process = room.spawn(f"host pay {2**60 + 1} '{note}'; host pay 2 second")
-    sign_in(page, token, "/#/approvals")
+    sign_in(page, token, f"/#/rooms/{room.id}")
     shows(page, str(2**60 + 1), r"<img id=\"canary\">\u{200b}")
     press(page.locator("main"), "Approve")
     press(page.locator("dialog"), "Approve")
-    shows(page, "second")
+    shows(page, "second", within=".pending")
+    follow(page, "Approvals")
+    shows(page, "Approvals", within="h1")
     press(page.locator("main"), "Deny")
     page.get_by_label("Reason").fill("enough")
     press(page.locator("dialog"), "Deny")
@@ -127,11 +122,20 @@ def test_signing_in_and_out(page, token):
     assert not page.evaluate("sessionStorage.length")
 
 
-def test_a_missing_scope_is_named(page, served):
-    sign_in(page, served.token(scopes=["usage"]))
-    shows(page, "This token may not", "'rooms' scope")
-    follow(page, "Usage")
-    shows(page, "Nothing was used")
+def test_a_page_says_who_is_signed_in_and_what_the_token_lacks(page, served):
+    room = Room(client=served.client(served.token("few")), functions={"ping": print})
+    sign_in(page, served.token("few", ["usage", "operator"]))
+    expect(page.locator("#caller")).to_have_text("Signed in as few operator")
+    shows(page, "lacks the 'rooms' scope", "--tenant few --scope operator,usage,rooms")
+    press(page, "Sign out")
+    sign_in(page, served.token("few", ["rooms"]), f"/#/rooms/{room.id}")
+    expect(page.locator("#caller")).to_have_text("Signed in as few")
+    shows(page, *(f"lacks the '{scope}'" for scope in ("exec", "doors", "audit", "approvals")))
+    for name, scope in (("Files", "files"), ("Snapshots", "snapshots")):
+        tab(page, name)
+        shows(page, f"lacks the '{scope}'")
+    assert not page.locator(".problem").count()
+    room.close()
 
 
 def test_making_and_closing_a_room_by_keyboard(page, token, client, served):
@@ -167,6 +171,7 @@ def test_looking_does_not_wake_a_room(page, token, client):
     secrets = {"API_KEY": Secret("made-up", hosts=[HOST])}
     room = Room(client=client, limits=Limits(cpus=2), secrets=secrets, functions={"ping": print})
     room.write_file("kept.txt", "")
+    room.expose(8000)
     room.sleep()
     sign_in(page, token)
     shows(page, "sleeping", "2 CPUs", "secret API_KEY", "function ping")
@@ -176,8 +181,10 @@ def test_looking_does_not_wake_a_room(page, token, client):
     shows(page, "later")
     expect(link).to_be_focused()
     link.click()
-    shows(page, "Wake it and start a shell", "room.slept", "Peak memory")
-    follow(page, "Files")
+    shows(page, "Wake it and start a shell", "room.slept", "Peak memory", "Port 8000")
+    tab(page, "Processes")
+    shows(page, "listing its processes starts it")
+    tab(page, "Files")
     shows(page, "Reading its files wakes it")
     assert room.state == "sleeping" and not room.events(type="room.woke")
     assert "made-up" not in page.content()
@@ -186,23 +193,19 @@ def test_looking_does_not_wake_a_room(page, token, client):
 
 
 def test_the_terminal(page, token, client, served):
-    def enter(keys, seen):
-        page.keyboard.type(keys + "\n")
-        shows(page, seen, within=".xterm-rows")
-
     room = Room(client=client)
     room.write_file("paint", rf"printf '\e[31mred\e[38;2;1;2;3mexact\e[m {MARKUP}\n'")
     with FlakyLink(served.port) as link:
         sign_in(page, token, f"{link.url}/#/rooms/{room.id}")
         press(page, "Start a shell")
         shows(page, "$", within=".xterm-rows")
-        enter("sh paint", f"redexact {MARKUP}")
+        enter(page, "sh paint", f"redexact {MARKUP}")
         rows = page.locator(".xterm-rows")
         expect(rows.get_by_text("red", exact=True)).to_have_css("color", "rgb(240, 122, 112)")
         expect(rows.get_by_text("exact", exact=True)).to_have_css("color", "rgb(1, 2, 3)")
 
         link.cut()
-        enter("echo once >>log; echo $((6*7))x", "42x")
+        enter(page, "echo once >>log; echo $((6*7))x", "42x")
         assert room.read_file("log") == b"once\n"
 
         def columns():
@@ -210,20 +213,68 @@ def test_the_terminal(page, token, client, served):
             return int(room.exec(["sh", "-c", asked, str(shell.pid)]).stdout.split()[1])
 
         (shell,) = room.processes()
-        assert columns() > 100
+        eventually(lambda: columns() > 80)
         page.set_viewport_size({"width": 400, "height": 700})
         eventually(lambda: columns() < 50)
 
         page.keyboard.press("Shift+Tab")
-        expect(page.get_by_role("link", name="Files")).to_be_focused()
+        expect(page.locator(".work .tabs a").last).to_be_focused()
         page.keyboard.press("Tab")
         page.keyboard.type("exit 7\n")
         shows(page, "exit code 7")
         press(page, "Start a shell")
         shows(page, "Shift+Tab")
         expect(rows).to_have_text(re.compile(r"^[^$]*\$\s*$"))
-        follow(page, "Rooms")
-        eventually(lambda: [process.exit_code for process in room.processes()] == [7, 129])
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_terminal_outlives_its_page(page, token, client, backend):
+    room = Room(client=client, wall=backend)
+    sign_in(page, token, f"/#/rooms/{room.id}")
+    press(page, "Start a shell")
+    # The terminal answers this question once. Another answer would be read as the next line.
+    room.write_file(
+        "job",
+        r"""printf '\e[c'; read -rsd c; echo "asked$((1+1))"
+        while read -r line; do echo "got <$line>"; [ "$line" = flood ] && break; done
+        until [ -e away ]; do sleep 0.05; done; seq 300000; touch done""",
+    )
+    enter(page, "kept=$((6*7)); bash job", "asked2")
+    page.reload()
+    shows(page, "asked2", within=".xterm-rows")
+    enter(page, "flood", "got <flood>")
+
+    follow(page, "Rooms")
+    shows(page, "Rooms", within="h1")
+    room.write_file("away", "")
+    eventually(lambda: room.exec("test -e done").ok)  # though nobody reads its 2 MB
+    follow(page, room.id)
+    shows(page, "300000", within=".xterm-rows")
+    enter(page, "echo x${kept}x", "x42x")
+
+    page.evaluate("sessionStorage.clear()")  # as in a new tab
+    page.reload()
+    sign_in(page, token, f"/#/rooms/{room.id}")
+    (shell,) = room.processes()
+    press(page, f"Attach to {shell.id}")
+    shows(page, "x42x", within=".xterm-rows")
+    tab(page, "Processes")
+    press(page, f"End {shell.id}")
+    press(page, "End process")
+    shows(page, "exit code 137", within=".listing:visible")
+
+
+def test_watching_a_process_takes_nothing_from_its_reader(page, token, served):
+    room = Room(client=served.client(token), limits=Limits(output="4KiB"))
+    process = room.spawn(f"echo '{MARKUP}'; seq 2000; read; echo more; seq 9", backpressure=True)
+    sign_in(page, token, f"/#/rooms/{room.id}/processes")
+    shows(page, MARKUP, within=".listing:visible")
+    press(page, f"Output {process.id}")
+    shows(page, "2000", within=".xterm-rows")
+    process.write("\n")
+    shows(page, "ended with exit code 0")
+    assert "".join(process).startswith(f"{MARKUP}\n1\n2\n")
+    room.close()
 
 
 def test_files_stay_text(page, token, client, tmp_path):
@@ -235,11 +286,12 @@ def test_files_stay_text(page, token, client, tmp_path):
     shows(page, MARKUP, within="h1")
     shows(page, f"old # {MARKUP}", within=".trail")
     for name, text in ((r"photo\u202etxt.bin", "not text"), ("pipe", "Not a")):
-        press(page, name)
-        shows(page, text, within=".listing")
-        press(page, "workspace")
-    press(page, f"{MARKUP}/")
-    press(page, "page.html")
+        follow(page, name)
+        shows(page, text, within=".files")
+        follow(page, "workspace")
+    follow(page, f"{MARKUP}/")
+    follow(page, "page.html")
+    page.reload()
     expect(page.locator("pre")).to_have_text(MARKUP)
     with page.expect_download() as saved:
         press(page, "Download page.html")
@@ -248,8 +300,166 @@ def test_files_stay_text(page, token, client, tmp_path):
 
     (tmp_path / "sent.bin").write_bytes(data := bytes(range(256)) * 100)
     page.set_input_files("input[type=file]", tmp_path / "sent.bin")
-    shows(page, "sent.bin", within=".listing")
+    shows(page, "Uploaded sent.bin", within="#alerts")
     assert room.read_file(f"{MARKUP}/sent.bin") == data
+
+
+def test_uploads_ask_show_progress_and_can_be_cancelled(page, token, client):
+    def pick(**files):
+        page.set_input_files(
+            "input[type=file]",
+            [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()],
+        )
+
+    room = Room(client=client)
+    room.write_file("big", "old")
+    sign_in(page, token, f"/#/rooms/{room.id}/files")
+    shows(page, "1 item")
+    pick(big=b"new", empty=b"")
+    shows(page, "Replace 1 file?", within="dialog")
+    press(page, "Upload only the others")
+    shows(page, "2 items")
+    assert (room.read_file("big"), room.read_file("empty")) == (b"old", b"")
+
+    page.evaluate(SLOW_DISK)
+    data = bytes(range(256)) * 8200
+
+    def upload_a_part():
+        pick(big=data)
+        press(page, "Replace")
+        shows(page, "1 MiB of 2 MiB", within="#uploads")
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", str(1 << 20))
+
+    upload_a_part()
+    press(page, "Cancel upload")
+    page.evaluate("release()")
+    shows(page, "Cancelled", within="#alerts")
+    eventually(lambda: room.events(type="file.cancel"))
+    assert room.read_file("big") == b"old"
+
+    upload_a_part()
+    follow(page, "Rooms")
+    shows(page, "Rooms", within="h1")
+    page.evaluate("release()")
+    shows(page, "Uploaded big", within="#alerts")
+    assert room.read_file("big") == data
+
+
+def test_a_large_folder_is_shown_whole(page, token, client):
+    room = Room(client=client)
+    room.exec("seq -f f%g 1500 | xargs touch")
+    sign_in(page, token, f"/#/rooms/{room.id}/files")
+    expect(page.locator(".files tbody tr")).to_have_count(1500)
+    page.locator(".work input[type=search]").fill("f999")
+    shows(page, "1 of 1,500 items")
+
+
+def test_ports_and_error_pages(page, token, client, served):
+    room = Room(client=client)
+    next(iter(room.spawn(SITE)))
+    sign_in(page, token, f"/#/rooms/{room.id}")
+    assert room.ports() == {} and expose(page, 8000) == room.ports()[8000]
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="Port 8000").click()
+    shows(opened.value, "mine", within="h1")
+    assert opened.value.evaluate("opener") is None
+    press(page, "Unexpose 8000")
+    press(page, "Unexpose port")
+    shows(page, "None is exposed")
+
+    silent = room.expose(8001)
+    for url, status, text in (
+        (silent[:-4] + "....", 401, "This preview is private."),
+        (silent, 502, "gave no HTTP answer"),
+        ("/api/rooms", 401, "This needs a token."),
+        ("/files", 401, "signature"),
+        (f"http://unknown.test:{served.port}/", 403, "does not answer to"),
+        (f"/{MARKUP}", 404, MARKUP),
+    ):
+        assert page.goto(url).status == status
+        shows(page, text, within="h1")
+    follow(page, "Open the dashboard")
+    shows(page, "Rooms", within="h1")
+
+
+def test_through_a_gateway_with_tls_and_a_name_for_each_preview(page, tmp_path):
+    issued = trustme.CA().issue_cert("gateway.test", "*.preview.test")
+    issued.private_key_and_cert_chain_pem.write_to_path(cert := tmp_path / "cert.pem")
+    port = unused_port()
+    previews = ["--preview-url", f"https://*.preview.test:{port}"]
+    env = {"SANDROOM_CLUSTER_KEY": "k" * 32, "SANDROOM_RUNSC": "absent", "SANDROOM_POOL": 0}
+    with Served("--health-port", 0, *previews, env=env, role="node") as node:
+        flags = ["--node", f"127.0.0.1:{node.port}", "--tls-cert", cert, *previews]
+        flags += ["--hostname", "gateway.test"]
+        gateway = node.enter_context(Served(*flags, port=port, env=env, role="gateway"))
+        sign_in(page, gateway.token("behind"), gateway.url)
+        shows(page, "behind", within="#caller")
+        press(page, "New room")
+        press(page, "Create")
+        tab(page, "Files")
+        shows(page, "This folder is empty")
+        script = {"name": "site", "mimeType": "", "buffer": SITE.encode()}
+        page.set_input_files("input[type=file]", script)
+        shows(page, "1 item")
+        tab(page, "Terminal")
+        press(page, "Start a shell")
+        enter(page, "sh site", "listening")
+        page.reload()
+        shows(page, "listening", within=".xterm-rows")
+        url, silent, room_page = expose(page, 8000), expose(page, 8001), page.url
+        assert re.match(rf"https://8000-rm-[\w-]+\.preview\.test:{port}/~", url)
+
+        page.goto(f"{gateway.url}/health")  # a page of another site, with no policy
+        frame = (
+            "(src) => document.body.append(Object.assign(document.createElement('iframe'), {src}))"
+        )
+        page.evaluate(frame, url)
+        shows(page.frame_locator("iframe"), "mine", within="h1")
+        for visited, text in (
+            (url.partition("~")[0], "This preview is private."),  # the frame's cookie stays there
+            (url, "mine"),
+            (silent, "gave no HTTP answer"),
+            (f"{gateway.url}/nothing", "There is nothing at"),
+        ):
+            page.goto(visited)
+            shows(page, text, within="h1")
+        page.goto(room_page)
+        press(page, "Close")
+        press(page, "Close room")
+        shows(page, "No rooms are open")
+        page.goto(url)
+        shows(page, "There is no such preview", "may have closed")
+
+
+def test_a_rooms_snapshots_and_its_page_once_closed(page, token, client):
+    room = Room(client=client, labels={"name": MARKUP})
+    Room(client=client, wall="isolate", labels={"name": "other"}).close()
+    room.write_file("note", "first")
+    sign_in(page, token, f"/#/rooms/{room.id}/snapshots")
+    press(page, "Take a snapshot")
+    restore = page.get_by_role("button", name="Restore")
+    expect(restore).to_be_visible()
+    room.write_file("note", "second")
+    press(page, "Fork")
+    press(page, "Fork room")
+    page.wait_for_url(lambda url: room.id not in url)
+    assert Room.connect(page.url.split("/")[-1], client=client).read_file("note") == b"second"
+    page.go_back()
+    restore.click()
+    press(page, "Restore room")
+    shows(page, "Restored", within="#alerts")
+    assert room.read_file("note") == b"first"
+
+    room.close()
+    shows(page, "This room is closed")
+    follow(page, "Rooms")
+    follow(page, "Closed")
+    shows(page, "other", MARKUP, within="tbody")
+    page.get_by_label("Find a room").fill("canary")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    follow(page, MARKUP)
+    shows(page, "This room is closed", "Start a room", "room.restore", "CPU time")
+    expect(restore).to_have_count(0)
 
 
 def test_denials_in_the_audit_trail(page, token, client, servers):
@@ -278,9 +488,10 @@ def test_databases_and_snapshots(page, token, client):
     press(page, "Snapshot")
     page.locator("#alerts a").click()
     press(page, "Start a room")
-    page.wait_for_url("**/rooms/rm-*")
+    page.wait_for_url(lambda url: room.id not in url)
     assert Room.connect(page.url.split("/")[-1], client=client).run("kept").value == 42
-    follow(page, "Snapshots")
+    follow(page.get_by_role("navigation", name="Sections"), "Snapshots")
+    shows(page, "Snapshots", within="h1")
     page.get_by_role("button", name="Remove").click()
     press(page, "Remove snapshot")
     shows(page, "no snapshots")
@@ -322,8 +533,12 @@ def test_a_narrow_dark_screen(page, token, client):
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 18, 21)")
     overflowing = """[document.documentElement, ...document.querySelectorAll(".card, td")]
         .filter((part) => part.scrollWidth > part.clientWidth + 1).map((part) => part.outerHTML)"""
-    for name in ("rooms", "databases", "snapshots", "audit", "usage", f"rooms/{room.id}/files"):
+    room.spawn(f"sleep 600 # {'c' * 200}")
+    tabs = [f"rooms/{room.id}/{name}" for name in ("files", "processes", "snapshots")]
+    for name in ("rooms", "databases", "snapshots", "audit", "usage", *tabs):
         page.goto(f"/#/{name}")
         shows(page, "w" * 80 if "/" in name else name.title(), within="h1")
-        expect(page.locator(".listing tr" if "/" in name else "tbody tr").last).to_be_visible()
+        expect(
+            page.locator(".listing:visible tr" if "/" in name else "tbody tr").last
+        ).to_be_visible()
         assert not page.evaluate(overflowing), name

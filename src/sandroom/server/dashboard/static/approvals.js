@@ -1,5 +1,17 @@
 // The calls to host functions that wait for approval.
-import { action, autoRefresh, empty, field, heading, openDialog, roomLink, table } from "./components.js";
+import {
+  action,
+  autoRefresh,
+  card,
+  empty,
+  field,
+  heading,
+  may,
+  openDialog,
+  roomLink,
+  scopeNote,
+  table,
+} from "./components.js";
 import { h } from "./dom.js";
 import { ago } from "./format.js";
 
@@ -42,14 +54,32 @@ function row(client, { id, room, name, arguments: values, created }) {
   ];
 }
 
+// Gives the table of one room's calls, or with null the tenant's. It gives nothing if none waits.
+async function pendingCalls(client, signal, room) {
+  const page = await client.call("list_approvals", { room, page_size: MOST_SHOWN }, { signal });
+  const columns = room ? COLUMNS.toSpliced(1, 1) : COLUMNS;
+  const rows = page.items.map((call) => row(client, call));
+  return (
+    rows.length > 0 && [
+      table(columns, room ? rows.map((cells) => cells.toSpliced(2, 1)) : rows),
+      page.next && h("div.footer", null, `These are the oldest ${MOST_SHOWN}.`),
+    ]
+  );
+}
+
+export async function roomApprovals(client, signal, room) {
+  const title = "Waiting for approval";
+  if (!may(client, "approvals")) return card("Approvals", scopeNote("approvals"));
+  const calls = await pendingCalls(client, signal, room);
+  const top = h("div.toolbar", null, h("h2", null, title));
+  return calls && h("section.card.flush.pending", { "aria-label": title }, top, calls);
+}
+
 export const approvalsPage = (client, signal) => [
   heading("Approvals", "Calls to host functions that do not run until you approve them."),
-  autoRefresh(h("section.card.flush", { "aria-label": "Approvals" }), signal, async () => {
-    const page = await client.call("list_approvals", { page_size: MOST_SHOWN }, { signal });
-    if (!page.items.length) return empty("No call is waiting.");
-    return [
-      table(COLUMNS, page.items.map((call) => row(client, call))),
-      page.next && h("div.footer", null, `These are the oldest ${MOST_SHOWN}.`),
-    ];
-  }),
+  autoRefresh(
+    h("section.card.flush", { "aria-label": "Approvals" }),
+    signal,
+    async () => (await pendingCalls(client, signal, null)) || empty("No call is waiting."),
+  ),
 ];

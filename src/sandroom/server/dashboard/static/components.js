@@ -18,7 +18,7 @@ export const heading = (title, about, ...actions) =>
   );
 
 export const card = (title, ...children) =>
-  h("section.card", { "aria-label": title }, h("h2", null, title), children);
+  h("section.card", { "aria-label": title, "data-key": title }, h("h2", null, title), children);
 
 export const empty = (title, ...more) =>
   h(
@@ -27,6 +27,21 @@ export const empty = (title, ...more) =>
     h("strong", null, title),
     more.map((part) => (part instanceof Node ? part : h("p", null, part))),
   );
+
+export const may = (client, scope) => client.caller.scopes.includes(scope);
+
+export const scopeNote = (scope) => h("p.quiet", null, `This token lacks the '${scope}' scope.`);
+
+// Stands in for a page or a tab that the token may not use.
+export function lacksScope(client, scope) {
+  const { tenant, scopes } = client.caller;
+  const command = `sandroom token create --tenant ${tenant} --scope ${[...scopes, scope].join(",")}`;
+  return empty(
+    `This token lacks the '${scope}' scope.`,
+    `It has ${scopes.join(", ") || "none"}. The server's operator can make one that has more:`,
+    h("code", null, command),
+  );
+}
 
 export const stateOf = (state) => h("span.state", { "data-state": state }, state);
 
@@ -131,9 +146,11 @@ export const select = (name, options) =>
   );
 
 // A dialog that stays open, with the error, until `submit` succeeds with its fields.
-export function openDialog({ title, body, verb, isDestructive, submit }) {
+// `otherVerb` names a second button that submits, and sets the field `other`.
+export function openDialog({ title, body, verb, otherVerb, isDestructive, submit }) {
   const failure = h("div");
   const confirm = h(isDestructive ? "button.danger" : "button.primary", null, verb);
+  const other = otherVerb && h("button", { name: "other", value: "yes" }, otherVerb);
   const cancel = h(
     "button",
     { type: "button", autofocus: isDestructive, onclick: () => dialog.close() },
@@ -144,7 +161,7 @@ export function openDialog({ title, body, verb, isDestructive, submit }) {
     if (confirm.ariaBusy) return;
     confirm.ariaBusy = true;
     try {
-      await submit(Object.fromEntries(new FormData(event.target)));
+      await submit(Object.fromEntries(new FormData(event.target, event.submitter)));
       dialog.close();
     } catch (error) {
       if (dialog.open) show(failure, errorBox(error));
@@ -159,7 +176,7 @@ export function openDialog({ title, body, verb, isDestructive, submit }) {
     h("h2", null, title),
     body,
     failure,
-    h("div.actions", null, cancel, confirm),
+    h("div.actions", null, cancel, other, confirm),
   );
   const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form);
   document.body.append(dialog);

@@ -2,21 +2,25 @@
 import { approvalsPage } from "./approvals.js";
 import { auditPage } from "./audit.js";
 import { h, nodesOf, show } from "./dom.js";
-import { empty, field, errorBox } from "./components.js";
+import { empty, field, errorBox, heading, lacksScope, may } from "./components.js";
+import { databasesPage } from "./databases.js";
 import { roomPage } from "./room.js";
-import { roomsPage } from "./rooms.js";
+import { closedRoomsPage, roomsPage } from "./rooms.js";
 import { connect } from "./sandroom/client/index.js";
-import { databasesPage, snapshotsPage } from "./stores.js";
+import { snapshotsPage } from "./snapshots.js";
+import { cancelUploads } from "./uploads.js";
 import { usagePage } from "./usage.js";
 
 const TOKEN = "sandroom-token";
+// Each page, with the scope that it needs. That also names its link in the bar.
 const PAGES = new Map([
-  ["rooms", roomsPage],
-  ["databases", databasesPage],
-  ["snapshots", snapshotsPage],
-  ["approvals", approvalsPage],
-  ["audit", auditPage],
-  ["usage", usagePage],
+  ["rooms", ["rooms", roomsPage]],
+  ["closed", ["rooms", closedRoomsPage]],
+  ["databases", ["databases", databasesPage]],
+  ["snapshots", ["snapshots", snapshotsPage]],
+  ["approvals", ["approvals", approvalsPage]],
+  ["audit", ["audit", auditPage]],
+  ["usage", ["usage", usagePage]],
 ]);
 const STATUSES = { connected: "Live", reconnecting: "Reconnecting…", disconnected: "Offline" };
 const $ = (selector) => document.querySelector(selector);
@@ -34,27 +38,54 @@ function replacePage(name, title, build) {
   $("main").replaceChildren(...nodesOf(build(page.lifetime.signal)));
 }
 
+function notFoundPage() {
+  const home = h("a", { href: "#/rooms" }, "Go to the rooms");
+  return [heading("Not found"), h("div.card", null, empty("There is no such page.", home))];
+}
+
 function route() {
   if (!client) return;
-  const [, section = "rooms", id, tab] = location.hash.split("/");
+  const [path, ...query] = location.hash.split("?");
+  const [, first, id, ...tab] = path.split("/");
+  const section = first || "rooms";
   const name = `${section}/${id}`;
   const isFirst = !page;
-  if (name === page?.name) return page.showTab?.(tab);
+  if (name === page?.name && page.showTab) return page.showTab(...tab);
+  const [scope, build] = PAGES.get(section) ?? [];
   let title = "Not found";
   for (const link of $("nav").children) {
-    link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
+    link.ariaCurrent = link.hash === `#/${scope}` ? "page" : null;
     if (link.ariaCurrent) title = link.textContent;
   }
   replacePage(name, title, (signal) => {
-    if (section !== "rooms" || !id) {
-      return PAGES.get(section)?.(client, signal) ?? empty("There is no such page.");
+    if (!build) return notFoundPage();
+    if (section === "rooms" && id) {
+      const { content, showTab } = roomPage(client, signal, id);
+      page.showTab = showTab;
+      showTab(...tab);
+      return content;
     }
-    const { content, showTab } = roomPage(client, signal, id);
-    page.showTab = showTab;
-    showTab(tab);
-    return content;
+    if (may(client, scope)) return build(client, signal, new URLSearchParams(query.join("?")));
+    return [heading(title), h("div.card", null, lacksScope(client, scope))];
   });
   if (!isFirst) $("main").focus({ preventScroll: true });
+}
+
+async function callerOf(token) {
+  const reply = await fetch("/whoami", { headers: { Authorization: `Bearer ${token.trim()}` } });
+  const { error, ...caller } = await reply.json();
+  if (error) throw error;
+  return caller;
+}
+
+function showCaller({ id, tenant, scopes }) {
+  $("#caller").title = `Token ${id}, with the scopes ${scopes.join(", ")}`;
+  show(
+    $("#caller"),
+    h("span.unseen", null, "Signed in as "),
+    h("b", null, tenant),
+    scopes.includes("operator") && [" ", h("span.chip", null, h("b", null, "operator"))],
+  );
 }
 
 function onStatus(status) {
@@ -64,7 +95,12 @@ function onStatus(status) {
 
 async function signIn(token) {
   const connected = await connect(location.origin, token, { onStatus });
+  connected.caller = await callerOf(token).catch((error) => {
+    connected.close();
+    throw error;
+  });
   client = connected;
+  showCaller(client.caller);
   const call = client.call.bind(client);
   client.call = (...request) =>
     call(...request).catch((error) => {
@@ -78,8 +114,9 @@ async function signIn(token) {
 function signOut(reason) {
   const previous = client;
   client = null;
-  sessionStorage.removeItem(TOKEN);
-  showSignIn(reason); // first, so that a shell is hung up
+  sessionStorage.clear();
+  cancelUploads();
+  showSignIn(reason);
   previous.close();
 }
 

@@ -1,157 +1,173 @@
-// One room. Nothing here wakes it, until a shell is started or its files are asked for.
+// One room, open or closed. Nothing here wakes it, until its terminal or its files are asked for.
+import { roomApprovals } from "./approvals.js";
 import { auditTrail } from "./audit.js";
-import { h, show } from "./dom.js";
+import { h, show, escapeInvisible } from "./dom.js";
 import { filesPanel } from "./files.js";
-import { ago, clip, count, duration, size, until } from "./format.js";
+import { ago, timestamp, until } from "./format.js";
 import {
   action,
-  card,
-  empty,
-  definitionList,
-  heading,
   autoRefresh,
+  card,
   errorBox,
+  heading,
+  lacksScope,
+  may,
   roomLink,
+  scopeNote,
   stateOf,
-  showNotice,
 } from "./components.js";
-import { confirmClose, doorsOf, nameOf, runsProcesses, SOURCES } from "./rooms.js";
+import { portsCard } from "./ports.js";
+import { processesPanel } from "./processes.js";
+import { detailsCard, doorsCard, limitsCard, usedCard } from "./room_cards.js";
+import { confirmClose, nameOf, runsProcesses } from "./rooms.js";
+import { confirmFork, snapshotsPanel, takeSnapshot } from "./snapshots.js";
 import { terminalPanel } from "./terminal.js";
 
-const TABS = { terminal: "Terminal", files: "Files" };
+const GONE = ["room_closed", "room_lost", "not_found"];
+const isOpen = (room) => room.state !== "closed";
+const hasProcesses = (room) => isOpen(room) && runsProcesses(room.enforced);
+const TABS = [
+  { name: "terminal", label: "Terminal", scope: "exec", fits: isOpen },
+  { name: "files", label: "Files", scope: "files", fits: isOpen },
+  { name: "processes", label: "Processes", scope: "exec", fits: hasProcesses },
+  { name: "snapshots", label: "Snapshots", scope: "snapshots", fits: () => true },
+];
 
-function gauge(name, used, limit) {
-  const text = `${size(used)} of ${limit === null ? "no limit" : size(limit)}`;
-  const meter =
-    limit !== null &&
-    h("meter", { value: used, max: limit, high: 0.85 * limit, "aria-label": name });
-  return h("div.gauge", null, h("span.quiet", null, name), h("span", null, text), meter);
-}
-
-function limitsCard({ enforced }, usage) {
-  const limit = (name, format) => (enforced[name] === null ? "no limit" : format(enforced[name]));
-  return card(
-    "Limits",
-    gauge("Peak memory", usage.peak_memory, enforced.memory),
-    gauge("Disk", usage.disk_bytes, enforced.disk),
-    definitionList([
-      [
-        "CPUs",
-        [limit("cpus", count), h("span.quiet", null, ` · ${duration(usage.cpu_seconds)} used`)],
-      ],
-      runsProcesses(enforced)
-        ? ["Processes", limit("processes", count)]
-        : ["Gas", limit("gas", count)],
-      ["Timeout", limit("timeout", duration)],
-      ["Output", limit("output", size)],
-      ["Sleeps when idle for", limit("idle", duration)],
-    ]),
-    enforced.warnings.map((warning) => h("p.warning", null, warning)),
-  );
-}
-
-function doorsCard(room, usage) {
-  const doors = doorsOf(room).map(([kind, to]) =>
-    h("li", null, h("span.chip", null, h("b", null, kind)), h("span.mono", null, clip(to, 300))),
-  );
-  const traffic = `${size(usage.network_sent)} sent, ${size(usage.network_received)} received`;
-  return card(
-    "Open doors",
-    doors.length
-      ? h("ul.doors", null, doors)
-      : h("p.quiet", null, "All shut: no network, mounts, secrets or host functions."),
-    usage.network_sent + usage.network_received > 0 && h("p.quiet", null, traffic),
-  );
-}
-
-function detailsCard({ doors, labels }) {
-  const sources = SOURCES.filter((name) => doors[name]).map((name) => [
-    name,
-    [doors[name]].flat().join(", "),
-  ]);
-  const pairs = [...sources, ...Object.entries(labels).filter(([name]) => name !== "name")];
-  return (
-    pairs.length > 0 &&
-    card(
-      "Details",
-      definitionList(pairs.slice(0, 50).map((pair) => pair.map((text) => clip(text, 200)))),
-    )
-  );
-}
-
-function title(client, room) {
+function openHeading(client, room) {
   const about = [
     stateOf(room.state),
     h("span.mono", null, room.id),
     h("span", null, room.enforced.wall),
     h("span", null, `started ${ago(room.created)}`),
+    h("span", null, `closes ${until(room.expires)}`),
   ];
-  if (room.state === "closed") return heading(nameOf(room), about);
-  async function takeSnapshot() {
-    const { id } = await client.call("take_snapshot", { room: room.id });
-    showNotice("Saved as ", h("a.mono", { href: "#/snapshots" }, id));
-  }
   return heading(
     nameOf(room),
-    [about, h("span", null, `closes ${until(room.expires)}`)],
-    action("Snapshot", takeSnapshot),
+    about,
+    may(client, "snapshots") && action("Snapshot", () => takeSnapshot(client, room.id)),
+    action("Fork", () => confirmFork(client, room)),
     action("Close", () => confirmClose(client, room, () => (location.hash = "#/rooms"))),
   );
 }
 
-export function roomPage(client, signal, id) {
-  const top = h("div");
-  const side = h("aside");
+const closedHeading = (room) => [
+  heading(nameOf(room), [
+    stateOf(room.lost ? "lost" : "closed"),
+    h("span.mono", null, room.id),
+    room.wall && h("span", null, room.wall),
+    room.created && h("span", null, "started ", timestamp(room.created)),
+    room.closed && h("span", null, "ended ", timestamp(room.closed)),
+  ]),
+  h("p.banner", null, h("strong", null, "This room is closed. "), room.reason),
+];
+
+// Describes a room that is open, or else from the audit log.
+async function describe(client, signal, id) {
+  const call = (method) => client.call(method, { room: id }, { signal });
+  let failure;
+  try {
+    const [room, usage] = await Promise.all([call("get_room"), call("get_usage")]);
+    if (isOpen(room)) return { ...room, usage };
+    const [recorded] = (await call("list_closed_rooms")).items; // none, while it is closing
+    return { ...room, usage, ...recorded };
+  } catch (error) {
+    if (!GONE.includes(error.code)) throw error;
+    failure = error;
+  }
+  const [recorded] = (await call("list_closed_rooms")).items;
+  if (!recorded) throw failure;
+  return { ...recorded, state: "closed" };
+}
+
+// The tabs. Only the one that is shown asks the server for anything, but a terminal stays attached.
+function workArea(client, signal, id, latest) {
+  const terminal = terminalPanel(client, signal, id, latest);
+  function attach(process) {
+    terminal.choose(process);
+    location.hash = roomLink(id, "terminal");
+  }
   const panels = {
-    terminal: terminalPanel(client, signal, id),
-    files: filesPanel(client, signal, id),
+    terminal,
+    files: filesPanel(client, id, latest),
+    processes: processesPanel(client, id, latest, attach),
+    snapshots: snapshotsPanel(client, id, latest),
   };
-  const links = Object.entries(TABS).map(([tab, label]) =>
-    h("a", { href: roomLink(id, tab), "data-tab": tab }, label),
-  );
-  const gone = h("div");
-  const work = h(
-    "section.card.flush.work",
-    { hidden: true },
-    h("nav.tabs", { "aria-label": "Room" }, links),
-    Object.values(panels).map(({ element }) => element),
-  );
+  const links = h("nav.tabs", { "aria-label": "Room" });
+  const refusal = h("div");
+  const elements = Object.values(panels).map(({ element }) => element);
+  let lifetime = null; // of the tab that is shown
+  signal.addEventListener("abort", () => lifetime?.abort());
 
-  autoRefresh(top, signal, async () => {
-    let room, usage;
-    try {
-      [room, usage] = await Promise.all(
-        ["get_room", "get_usage"].map((method) => client.call(method, { room: id }, { signal })),
-      );
-    } catch (error) {
-      if (!["room_closed", "room_lost", "not_found"].includes(error.code)) throw error;
-      work.hidden = true;
-      show(side);
-      return [heading(id), errorBox(error)];
-    }
-    work.hidden = room.state === "closed";
-    show(
-      gone,
-      work.hidden &&
-        h("div.card", null, empty("This room is closed.", "Its audit trail says why.")),
-    );
-    panels.terminal.describe(room);
-    show(side, limitsCard(room, usage), doorsCard(room, usage), detailsCard(room));
-    return title(client, room);
-  });
-
-  function showTab(wanted) {
-    const chosen = Object.hasOwn(TABS, wanted) ? wanted : "terminal";
-    for (const link of links) link.ariaCurrent = link.dataset.tab === chosen ? "page" : null;
-    for (const [tab, { element }] of Object.entries(panels)) element.hidden = tab !== chosen;
-    if (chosen === "files") panels.files.open();
+  function showTab(wanted, ...rest) {
+    const tabs = TABS.filter(({ fits }) => fits(latest()));
+    const chosen = tabs.find(({ name }) => name === wanted) ?? tabs[0];
+    const link = ({ name, label }) =>
+      h("a", { href: roomLink(id, name), "aria-current": name === chosen.name && "page" }, label);
+    show(links, tabs.map(link));
+    const panel = may(client, chosen.scope) && panels[chosen.name];
+    for (const element of elements) element.hidden = element !== panel.element;
+    show(refusal, !panel && lacksScope(client, chosen.scope));
+    if (!isOpen(latest())) terminal.forget();
+    lifetime?.abort();
+    lifetime = new AbortController();
+    if (panel) panel.open(lifetime.signal, rest);
   }
 
-  const columns = h(
-    "div.room",
-    null,
-    h("div", null, work, gone, auditTrail(client, signal, id)),
-    side,
-  );
+  return { element: h("section.card.flush.work", { hidden: true }, links, refusal, elements), showTab };
+}
+
+// `showTab` takes the parts of the URL that follow the room's id.
+export function roomPage(client, signal, id) {
+  const trail = may(client, "audit")
+    ? auditTrail(client, signal, id)
+    : card("Audit trail", scopeNote("audit"));
+  if (!may(client, "rooms")) {
+    const refusal = h("div.card", null, lacksScope(client, "rooms"));
+    return { content: [heading(id), refusal, trail], showTab() {} };
+  }
+  let room = null;
+  let route = [];
+  const work = workArea(client, signal, id, () => room);
+  const approvals = h("div.stack");
+  const side = h("aside", { "aria-label": "About this room" });
+
+  function showTab(...parts) {
+    route = parts;
+    if (room) work.showTab(...route);
+  }
+
+  function take(described) {
+    const hasOtherTabs = !room || isOpen(room) !== isOpen(described);
+    room = described;
+    document.title = `${escapeInvisible(nameOf(room))} · Sandroom`;
+    work.element.hidden = false;
+    if (hasOtherTabs) work.showTab(...route);
+  }
+
+  const top = autoRefresh(h("div.stack"), signal, async () => {
+    try {
+      if (!room?.closed) take(await describe(client, signal, id));
+    } catch (error) {
+      if (GONE.includes(error.code)) work.element.hidden = side.hidden = true;
+      return [heading(room ? nameOf(room) : id), errorBox(error)];
+    }
+    const shown = room;
+    const { usage } = shown;
+    side.hidden = false;
+    if (!isOpen(shown)) {
+      show(approvals);
+      show(side, usage && usedCard(usage), doorsCard(shown, usage), detailsCard(shown));
+      return closedHeading(shown);
+    }
+    const [ports, pending] = await Promise.all([
+      hasProcesses(shown) && portsCard(client, signal, shown).catch(errorBox),
+      shown.doors.functions && roomApprovals(client, signal, id).catch(errorBox),
+    ]);
+    show(approvals, pending);
+    show(side, ports, limitsCard(shown, usage), doorsCard(shown, usage), detailsCard(shown));
+    return openHeading(client, shown);
+  });
+
+  const columns = h("div.room", null, h("div", null, approvals, work.element, trail), side);
   return { content: [top, columns], showTab };
 }

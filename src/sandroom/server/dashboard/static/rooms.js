@@ -1,6 +1,6 @@
-// The list of open rooms, and the form for a new one.
+// The lists of open and of closed rooms, and the form for a new one.
 import { h } from "./dom.js";
-import { ago, clip, plural, size, until } from "./format.js";
+import { ago, clip, duration, plural, size, timestamp, until } from "./format.js";
 import {
   action,
   collect,
@@ -10,6 +10,7 @@ import {
   field,
   heading,
   autoRefresh,
+  refreshAll,
   roomLink,
   select,
   stateOf,
@@ -18,6 +19,8 @@ import {
 
 const DEFAULT_WALL = "default";
 const MAX_CHIPS = 5;
+const CLOSED_AT_FIRST = 50;
+const MOST_CLOSED = 800;
 // Of `doors`, these only say what a room started from.
 export const SOURCES = ["image", "snapshot", "packages", "preload", "modules"];
 const DOOR_NAMES = new Map([
@@ -129,13 +132,59 @@ function limitsOf({ memory, cpus, disk, warnings }) {
   ];
 }
 
+// The card that both lists are in. `render` is given the text that is searched for.
+function listCard(section, signal, render) {
+  const tab = (name, label) =>
+    h("a", { href: `#/${name}`, "aria-current": name === section && "page" }, label);
+  const search = h("input", {
+    type: "search",
+    placeholder: "Name or id",
+    maxlength: 200,
+    "aria-label": "Find a room",
+    oninput: refreshAll,
+  });
+  const tabs = h("nav", { "aria-label": "Rooms" }, tab("rooms", "Open"), tab("closed", "Closed"));
+  const list = autoRefresh(h("div"), signal, () => render(search.value.trim()));
+  return h("section.card.flush", null, h("div.tabs", null, tabs, search), list);
+}
+
+const nameCell = (room) => [
+  h("a.name", { href: roomLink(room.id) }, nameOf(room)),
+  nameOf(room) !== room.id && h("small.mono.quiet", null, room.id),
+];
+
+const newRoomButton = (client) =>
+  action("New room", () => openRoomDialog(client), { class: "primary" });
+
+export function closedRoomsPage(client, signal) {
+  const columns = [["Room"], ["Wall"], ["Ended", "tight"], ["Open for", "number"], ["Why"]];
+  const row = (room) => [
+    room.id,
+    nameCell(room),
+    room.wall,
+    timestamp(room.closed),
+    room.created && duration(room.closed - room.created),
+    h(room.lost ? "span.warning" : "span", null, room.reason),
+  ];
+  let most = CLOSED_AT_FIRST;
+  const list = listCard("closed", signal, async (text) => {
+    const params = { text, page_size: most };
+    const { items: rooms, next } = await client.call("list_closed_rooms", params, { signal });
+    const showOlder = action("Show older", () => (most *= 2));
+    if (!rooms.length) return empty(text ? "No closed room matches." : "No room has closed yet.");
+    return [
+      table(columns, rooms.map(row)),
+      next && h("div.footer", null, most < MOST_CLOSED ? showOlder : "Search to find older ones."),
+    ];
+  });
+  const about = "A closed room keeps its page for as long as the audit log has it.";
+  return [heading("Rooms", about, newRoomButton(client)), list];
+}
+
 export function roomsPage(client, signal) {
   const row = (room) => [
     room.id,
-    [
-      h("a.name", { href: roomLink(room.id) }, nameOf(room)),
-      nameOf(room) !== room.id && h("small.mono.quiet", null, room.id),
-    ],
+    nameCell(room),
     stateOf(room.state),
     room.enforced.wall,
     limitsOf(room.enforced),
@@ -152,12 +201,13 @@ export function roomsPage(client, signal) {
     ["Started", "tight"],
     ["", "end"],
   ];
-  const list = autoRefresh(h("section.card.flush"), signal, async () => {
-    const rooms = await collect(client.list("list_rooms", {}, { signal }));
-    if (!rooms.length)
-      return empty("No rooms are open.", "Rooms that this tenant starts appear here as they open.");
-    return table(columns, rooms.reverse().map(row));
+  const list = listCard("rooms", signal, async (text) => {
+    const matches = (room) => `${nameOf(room)} ${room.id}`.toLowerCase().includes(text.toLowerCase());
+    const rooms = (await collect(client.list("list_rooms", {}, { signal }))).filter(matches);
+    if (rooms.length) return table(columns, rooms.reverse().map(row));
+    if (text) return empty("No open room matches.");
+    return empty("No rooms are open.", "Rooms that this tenant starts appear here as they open.");
   });
-  const create = action("New room", () => openRoomDialog(client), { class: "primary" });
-  return [heading("Rooms", "What is open now. Looking at a room does not wake it.", create), list];
+  const about = "What is open now. Looking at a room does not wake it.";
+  return [heading("Rooms", about, newRoomButton(client)), list];
 }

@@ -1,6 +1,6 @@
-// The lists of databases and of snapshots.
+// The list of databases.
 import { h } from "./dom.js";
-import { ago, size, until } from "./format.js";
+import { size } from "./format.js";
 import {
   action,
   collect,
@@ -52,48 +52,4 @@ export function databasesPage(client, signal) {
   });
   const create = action("New database", openDatabaseDialog, { class: "primary" });
   return [heading("Databases", "Each is disposable, and runs in a room of its own.", create), list];
-}
-
-export function snapshotsPage(client, signal) {
-  async function restore(snapshot) {
-    location.hash = roomLink((await client.call("create_room", { snapshot })).id);
-  }
-  const confirmRemove = (snapshot) =>
-    confirmRemoval(
-      `Remove ${snapshot}?`,
-      "Rooms that started from it go on.",
-      "Remove snapshot",
-      () => client.call("remove_snapshot", { snapshot }),
-    );
-  const row = ({ id, room, ...snapshot }) => [
-    id,
-    h("span.name.mono", null, id),
-    [h("a.mono", { href: roomLink(room) }, room), h("small.quiet", null, snapshot.wall)],
-    snapshot.captures.join(", "),
-    size(snapshot.size),
-    [ago(snapshot.created), h("small.quiet", null, `expires ${until(snapshot.expires)}`)],
-    h(
-      "div.actions",
-      null,
-      action("Start a room", () => restore(id)),
-      action("Remove", () => confirmRemove(id), { "aria-label": `Remove ${id}` }),
-    ),
-  ];
-  const columns = [
-    ["Snapshot"],
-    ["Of room"],
-    ["Holds"],
-    ["Size", "number"],
-    ["Taken"],
-    ["", "end"],
-  ];
-  const list = autoRefresh(h("section.card.flush"), signal, async () => {
-    const snapshots = await collect(client.list("list_snapshots", {}, { signal }));
-    if (!snapshots.length) return empty("There are no snapshots.", "Take one from a room's page.");
-    return table(columns, snapshots.reverse().map(row));
-  });
-  return [
-    heading("Snapshots", "Saved rooms. One that starts from here has default limits and no doors."),
-    list,
-  ];
 }
