@@ -1,6 +1,7 @@
 """PostgreSQL's own clients, on the host and in other rooms."""
 
 # ruff: noqa: F811
+import select
 from urllib.parse import urlsplit
 
 import psycopg
@@ -50,6 +51,15 @@ def test_a_client_wakes_the_database_and_keeps_it_awake_only_for_a_statement():
             slept = [event.time for event in db.events(type="room.slept")]
             assert end - start > 0.7 and slept[0] < start
             assert not [time for time in slept if start < time < end]
+
+
+def test_a_database_stays_awake_for_a_statement_that_it_is_slow_to_read():
+    with Database(limits=Limits(idle=0.05)) as db, psycopg.connect(db.dsn) as connection:
+        backend, room = connection.info.backend_pid, Room.connect(db.id)
+        assert room.exec(f"kill -STOP {backend}; (sleep 0.5; kill -CONT {backend}) &").ok
+        connection.pgconn.send_query(b"SELECT 1")
+        assert select.select([connection], [], [], 60)[0]
+        connection.close()
 
 
 def test_a_room_gets_that_database_and_nothing_else(postgres):

@@ -30,6 +30,7 @@ export class Calls {
   #giving = new Map(); // by room: resolves once it has been given its secrets and functions again
   #lastId = 0;
   #isClosed = false;
+  #hasSeenRestart = false;
 
   constructor(server, onStatus) {
     this.#server = server;
@@ -38,7 +39,7 @@ export class Calls {
 
   get session() {
     if (!this.#session) {
-      this.#session = new Session(this.#server, {
+      this.#session = new Session(this.#server, this.#hasSeenRestart, {
         receive: (frame) => this.#receive(frame),
         status: (name) => this.#report(name),
         end: (error, mayStartAgain) => this.#end(error, mayStartAgain),
@@ -179,6 +180,7 @@ export class Calls {
     const canRetry = (call) =>
       mayStartAgain && !call.isAbandoned && !call.givesAgain && call.position > everWritten;
     this.#session = null;
+    this.#hasSeenRestart = mayStartAgain;
     this.#pending.clear();
     this.#giving.clear();
     this.#functions.keepOnly(calls.filter(canRetry).flatMap((call) => call.keys));

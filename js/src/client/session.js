@@ -33,12 +33,13 @@ export class Session {
   #hasEnded = false;
 
   // `listener` has receive(frame), status(name) and end(error, whether a new session may work).
-  constructor(server, listener) {
+  // With `waits`, a server that is away at the start is waited for, as it is after a drop.
+  constructor(server, waits, listener) {
     this.#server = server;
     this.#listener = listener;
     this.#heartbeatSeconds = server.heartbeat;
     this.opened.catch(() => {});
-    this.#stayConnected().catch((error) => this.end(error));
+    this.#stayConnected(waits ? Date.now() + LINGER * 1000 : 0).catch((error) => this.end(error));
   }
 
   // Returns the frame's position in the session.
@@ -149,7 +150,7 @@ export class Session {
     return (await this.#connect("", () => this.#disconnect(NORMAL))).wasAccepted;
   }
 
-  async #stayConnected() {
+  async #stayConnected(waitsUntil) {
     for (let droppedAt = null; !this.#hasEnded;) {
       const resuming = droppedAt === null ? "" : `&received=${this.replayBuffer.received}`;
       const { code, wasAccepted } = await this.#connect(resuming);
@@ -162,6 +163,10 @@ export class Session {
         throw connectionLost(`Too much from the server was unread. ${OUTCOME_UNKNOWN}`);
       if (!wasAccepted || code === UNAUTHORIZED) {
         const reason = await this.#whyRefused();
+        if (droppedAt === null && reason.code === "connection_lost" && Date.now() < waitsUntil) {
+          await new Promise((resolve) => setTimeout(resolve, 250));
+          continue;
+        }
         if (droppedAt === null || reason.code === "unauthorized") throw reason;
         if (!this.#hasEnded && (await this.#hasServerForgotten())) {
           return this.end(

@@ -133,10 +133,11 @@ class Registry:
         ending = await self._store.query(
             tenant, lambda database: database.end_event(tenant, room_id)
         )
-        if ending == "room.lost":
-            return RoomLostError("The room was lost: the process that held it ended.")
         if ending == "room.kept" and self._store.sql.is_shared:
             return unavailable(_ELSEWHERE, "moved")
+        # A saved room that is gone, and never closed, was just waking when its process died.
+        if ending in ("room.lost", "room.kept"):
+            return RoomLostError("The room was lost: the process that held it ended.")
         if ending:
             return RoomClosedError("The room is closed.")
         return NotFoundError(f"There is no room {room_id!r:.80}.")

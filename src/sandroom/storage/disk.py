@@ -161,10 +161,24 @@ class Disk:
                 f"The disk {self.name} was not written out before this machine went down.",
                 "Close its room. One with keep=True survives that.",
             )
+        self._report_lost_writes()
         if not (self.durable or unsynced.exists()):
             self._mark_unsynced()
         if (self.folder / "image").exists():
             self.mount_image()
+
+    def _report_lost_writes(self) -> None:
+        """With a journal the files are only older, so the caller may go on once it knows."""
+        if (note := self.folder / disk_image.AT_RISK).exists():
+            hint = "Close its room. One with keep=True survives that."
+            if self.durable:
+                note.unlink()
+                hint = "Call again to go on with the files that it has, and check the latest."
+            raise StoreError(
+                f"The disk {self.name} may have lost its writes of the last seconds that it ran: "
+                "the host's disk was full or failing.",
+                hint,
+            )
 
     def _mark_unsynced(self) -> None:
         (self.folder / "unsynced").write_text(_boot_id())
@@ -172,11 +186,13 @@ class Disk:
 
     def sync_and_close(self) -> None:
         try:
-            with locks.opened(self.files) as files:
-                libc.sync_file_system(files)
             if self.image:
+                self.image.finish_writes()
                 self.unmount()
                 _fsync(self.folder / "image")
+            else:
+                with locks.opened(self.files) as files:
+                    libc.sync_file_system(files)
             (self.folder / "unsynced").unlink(missing_ok=True)
             _fsync(self.folder)
         finally:

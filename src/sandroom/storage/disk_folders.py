@@ -6,6 +6,7 @@ uses it. It has these entries:
     disk.json    its tenant and size
     kept         if present, the disk outlives its process
     unsynced     the id of the boot in which it may have writes that only the page cache holds
+    at-risk      if present, the image may have lost writes, since the host had no space for them
     files, used  under a soft quota: the room's files, and their size as the watcher last saw it
     image, placeholder
                  under a hard quota: see disk_image.py

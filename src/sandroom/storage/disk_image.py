@@ -12,6 +12,7 @@ import shutil
 import struct
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sandroom.api.diagnostics import logging_failure
@@ -20,6 +21,7 @@ from sandroom.linux import libc, locks, loop_devices
 
 BLOCK = 4096
 LARGEST = 8 << 40  # which keeps block and inode numbers within 32 bits
+AT_RISK = "at-risk"
 _MIB = 1 << 20
 _LAST_SPACE = 64 * _MIB
 _INODE_SIZE = 256  # smaller ones have no nanoseconds in their times
@@ -105,7 +107,9 @@ class DiskImage:
         self._placeholder_size = os.fstat(self._placeholder).st_size
         self._ceiling = self._complaints = 0
         self._overhead = 0  # what the image takes beyond its files, as of the last trim
-        self._is_trimming = False
+        self._is_trimming = self._is_flushing = self._has_failed = self._is_at_risk = False
+        self._risk_note = folder / AT_RISK
+        self._earlier_errors = self._count("errors")  # ext4 keeps that count for good
         self._blocks = os.fstatvfs(self.root).f_blocks
         # An overlay makes a few folders as it is mounted, however full the host is.
         self._least_ceiling = self.used() + _MIB
@@ -120,6 +124,9 @@ class DiskImage:
 
     def _setting(self, name: str) -> Path:
         return Path(f"/sys/fs/ext4/{self._device}/{name}")
+
+    def _count(self, what: str) -> int:
+        return int(self._setting(f"{what}_count").read_text())
 
     def allow(self, growth: int) -> None:
         """Makes writes fail with ENOSPC after `growth` more bytes, or at the quota before that."""
@@ -170,15 +177,51 @@ class DiskImage:
 
         start_thread(trim)
 
-    def has_lost_writes(self) -> bool:
-        """Whether a write to the image has failed, which a room would otherwise not hear of."""
-        errors, warnings = (
-            int(self._setting(f"{n}_count").read_text()) for n in ("errors", "warning")
-        )
-        if warnings != self._complaints:
+    def _flush(self, root: int) -> None:
+        try:
+            libc.sync_file_system(root)
+        except OSError:  # the kernel reports each failure only once
+            self._has_failed = True
+
+    def start_flush(self) -> None:
+        """Starts to write out what the image has accepted, while the host has space for it."""
+        if self._is_flushing:
+            return
+        self._is_flushing = True
+        root = locks.adopt(os.dup(self.root))  # the disk may be closed meanwhile
+
+        def flush() -> None:
+            self._flush(root)
+            self._is_flushing = False
+            locks.close_mount(root)
+
+        start_thread(flush)
+
+    def _has_lost_writes(self) -> bool:
+        if (warnings := self._count("warning")) != self._complaints:
             self._complaints = warnings
-            try:
-                libc.sync_file_system(self.root)
-            except OSError:
-                return True
-        return errors > 0
+            self._flush(self.root)
+        return self._has_failed or self._count("errors") > self._earlier_errors
+
+    def check_writes(self, host_free: int | None) -> bool:
+        """Says whether every write to the image has worked, which a room would not hear of.
+
+        While one has failed or could fail, a note tells whoever opens the disk next: after
+        SIGKILL, the kernel writes the image out with nobody to report to. `host_free` is None
+        once nothing more will be written.
+        """
+        has_lost = self._has_lost_writes()
+        is_at_risk = has_lost or (host_free is not None and host_free < _LAST_SPACE)
+        if is_at_risk != self._is_at_risk:
+            with suppress(OSError):  # it is tried again
+                if is_at_risk:
+                    self._risk_note.touch(0o600)
+                else:
+                    self._risk_note.unlink()
+                self._is_at_risk = is_at_risk
+        return not has_lost
+
+    def finish_writes(self) -> None:
+        """Writes everything out. The note stays only if that or an earlier write has failed."""
+        self._flush(self.root)
+        self.check_writes(None)

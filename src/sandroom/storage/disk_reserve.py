@@ -21,6 +21,7 @@ from sandroom.storage.disk_image import DiskImage
 
 _FASTEST_WRITERS = 8e9  # bytes a second
 _SHORTEST_WAIT, _LONGEST_BUSY_WAIT, _LONGEST_WAIT = 0.01, 0.1, 1.0
+_FLUSH_STEP, _LEAST_FOR_FLUSH = 1 << 20, 8 << 20
 _HINT = "Close some rooms, or free some space: `sandroom doctor` shows what takes it."
 
 
@@ -46,6 +47,7 @@ class Reserve:
         self._is_watching = False
         self._unplaced = 0  # bytes that images have accepted, and that the host has no space for
         self._used = 0
+        self._flush_below = self.size  # of free space
 
     def _free(self) -> int:
         space = os.statvfs(self._folder)
@@ -89,15 +91,25 @@ class Reserve:
                 total += work(image) if image in self._images else 0
         return total
 
+    def _is_time_to_flush(self, free: int) -> bool:
+        """Whether something goes on taking the reserve, and so may soon leave images no space."""
+        is_falling = free < self._flush_below
+        if is_falling or free - _FLUSH_STEP > self._flush_below:
+            self._flush_below = min(free - _FLUSH_STEP, self.size)
+        return is_falling and free > _LEAST_FOR_FLUSH
+
     def renew(self) -> float:
         """Brings every image's limit up to date, and returns the seconds until the next time."""
         self._unplaced = self._each(lambda image: image.set_space_aside(self._free))
-        spare = self.spare()
+        spare, free = self.spare(), self._free()
+        is_time_to_flush = self._is_time_to_flush(free)
 
         def limit(image: DiskImage) -> int:
             image.allow(max(spare, 0))
             image.return_space()
-            if image.has_lost_writes():
+            if is_time_to_flush:
+                image.start_flush()
+            if not image.check_writes(free):
                 self._images.pop(image)("the host's disk is full or failing, and lost its writes")
             return image.used()
 

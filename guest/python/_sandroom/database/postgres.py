@@ -38,8 +38,10 @@ _SHORT_LOG = 16 << 10  # bytes, which a fork replays in a few milliseconds
 _UNLOGGED = """SELECT relname FROM pg_catalog.pg_class
 WHERE relpersistence = 'u' AND relkind = 'r' ORDER BY 1 LIMIT 10"""
 _SEQUENCES = "SELECT 1 FROM pg_catalog.pg_sequence LIMIT 1"
+# Between two statements of a pipeline a backend is "idle", but does not wait for its client.
 _BUSY = """SELECT 1 FROM pg_catalog.pg_stat_activity
-WHERE state IN ('active', 'fastpath function call') AND client_addr IS NOT NULL LIMIT 1"""
+WHERE (state IN ('active', 'fastpath function call') OR wait_event IS DISTINCT FROM 'ClientRead')
+AND client_addr IS NOT NULL LIMIT 1"""
 
 
 def is_script(sql: str) -> bool:

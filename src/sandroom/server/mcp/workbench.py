@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from sandroom.api.errors import (
     ForbiddenError,
     NotFoundError,
     RoomClosedError,
+    RoomLostError,
     SandroomError,
 )
 from sandroom.api.operations import databases as sql_ops
@@ -24,8 +25,12 @@ from sandroom.api.threads import run_to_completion
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE, WALLS
 
+if TYPE_CHECKING:
+    from sandroom.server.mcp.history import History
+
 Call = Callable[[Operation[Any]], Awaitable[Any]]
 LABEL, _PART = "mcp:workbench", "mcp:part"
+_STARTS_ANEW = "The next call gets a new, empty one."
 
 
 def label_of(token_id: str, name: str) -> str:
@@ -40,8 +45,12 @@ def wall_of(spec: RoomSpec) -> Capabilities:
 class Workbench:
     """One client's room and databases, each started on first use."""
 
-    def __init__(self, spec: RoomSpec, call: Call, label: str | None = None) -> None:
-        """With a `label`, its rooms are marked, so that the next server finds them again."""
+    def __init__(
+        self, spec: RoomSpec, call: Call, label: str | None = None, history: "History | None" = None
+    ) -> None:
+        """The next server finds its rooms by their `label`, and misses any other in `history`."""
+        self._history = history
+        self._lost: set[str] | None = None  # parts whose end the client has yet to be told of
         self._label = label
         self._has_looked = not label
         self.call = call
@@ -61,11 +70,29 @@ class Workbench:
                         self._open.setdefault(info.labels.get(_PART, ""), info)
             self._has_looked = True
 
+    def _record(self) -> None:
+        if self._history:
+            self._history.record({*self._open, *(self._lost or ())})
+
+    async def _report_if_lost(self, name: str) -> None:
+        """Raises once for a part that ended before this server knew of the workbench."""
+        if self._lost is None:
+            had = await self._history.last_parts() if self._history else set()
+            self._lost = had - self._open.keys()
+        if name in self._lost:
+            self._lost.remove(name)
+            self._record()
+            what = "sandbox" if name == "room" else f"{name} database"
+            message = f"The {what} was lost, with its data: it expired, or its server went down."
+            raise RoomLostError(message, _STARTS_ANEW)
+
     async def _started(self, name: str, start: Operation[Any]) -> Any:
         async with self._starting:
             await self._find_earlier()
+            await self._report_if_lost(name)
             if name not in self._open:
                 self._open[name] = info = await self.call(start)
+                self._record()
                 if self._label:
                     labels: dict[str, str | None] = {LABEL: self._label, _PART: name}
                     with suppress(ForbiddenError, BusyError):
@@ -81,7 +108,8 @@ class Workbench:
         except (RoomClosedError, NotFoundError) as error:
             if self._open.get(name) is info:
                 del self._open[name]
-            raise RoomClosedError(error.message, "The next call gets a new, empty one.") from None
+                self._record()
+            raise RoomClosedError(error.message, _STARTS_ANEW) from None
 
     async def in_room(self, kind: type[OnRoom[Any]], **fields: Any) -> Any:
         def work(info: Any) -> Operation[Any]:
@@ -137,6 +165,8 @@ class Workbench:
     async def clear(self) -> None:
         async with self._starting:
             await self._find_earlier()
+            self._lost = set()
         while self._open:
             with suppress(NotFoundError):
                 await self.call(ops.CloseRoom(room=self._open.popitem()[1].id))
+        self._record()

@@ -6,7 +6,7 @@ import hashlib
 import hmac
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 from sandroom.api.errors import SandroomError
@@ -52,6 +52,7 @@ class Door:
         self._password = password
         self.connections = 0
         self._has_traffic = False
+        self._unanswered: set[AsyncSocket] = set()  # the clients that have spoken last
         self._keeping_awake: asyncio.Task[None] | None = None
 
     async def prepare(self) -> None:
@@ -82,18 +83,24 @@ class Door:
             room.audit.record("database.connection", client=client and client.id)
             if client:
                 client.audit.record("database.connection", database=room.id)
+            self._unanswered.add(outer)
             self._keep_awake()
             await self._start_server()
             inner = await dial(room, "127.0.0.1", _POSTGRES_PORT)
         except SandroomError:
             return
+        finally:
+            self._unanswered.discard(outer)
 
         def answered(size: int) -> None:
+            self._has_traffic = True
+            self._unanswered.discard(outer)
             room.meter.count(sent=size)
             if client:
                 client.meter.count(received=size)
 
         def asked(size: int) -> None:
+            self._unanswered.add(outer)
             self._keep_awake()
             room.meter.count(received=size)
             if client:
@@ -105,6 +112,7 @@ class Door:
                 await relay(inner, outer, answered, asked)
         finally:
             self.connections -= 1
+            self._unanswered.discard(outer)
 
     def _keep_awake(self) -> None:
         self._has_traffic = True
@@ -115,16 +123,27 @@ class Door:
             self._room.hold()
             self._keeping_awake = asyncio.create_task(self._hold_while_busy(self._room.quota.idle))
 
+    async def _is_busy(self) -> bool:
+        """A long statement makes no traffic, so the server is asked whether one is running.
+
+        It does not know of one that it has yet to read. And a client that waits for an answer
+        sends nothing that would wake the room, so any doubt keeps that awake.
+        """
+        if self._unanswered:
+            return True
+        try:
+            return await self._admin.call("is_busy", bool, OWN_TIMEOUT)
+        except SandroomError:
+            return bool(self.connections)
+
     async def _hold_while_busy(self, idle: float) -> None:
-        """A long statement makes no traffic, so the server is asked whether one is running."""
         try:
             while self._has_traffic:
                 self._has_traffic = False
                 await asyncio.sleep(max(min(idle / 2, _QUIET_SECONDS), 0.05))
                 if not self._has_traffic and self._room.state == "running":
-                    with suppress(SandroomError):
-                        is_busy = await self._admin.call("is_busy", bool, OWN_TIMEOUT)
-                        self._has_traffic |= is_busy
+                    is_busy = await self._is_busy()  # traffic can come meanwhile
+                    self._has_traffic |= is_busy
         finally:
             self._keeping_awake = None
             self._room.release()

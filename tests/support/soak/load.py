@@ -1,0 +1,64 @@
+"""The threads that give the server work, for the length of a `with` block."""
+
+import itertools
+import threading
+import time
+from random import Random
+
+from support.soak import client_work, door_work, room_work  # noqa: F401 (they fill KINDS)
+from support.soak.tasks import KINDS, Task
+
+_WRITE_INTERVAL = 0.1
+_AFTER_AN_ERROR = 0.05  # so that a server which refuses everything is not flooded
+_LONGEST_TASK = 120
+
+
+class Load:
+    def __init__(self, run, first=()):
+        """The kinds of work in `first` are done before any is drawn by its weight."""
+        self._run = run
+        self._first = iter(first)
+        self._kinds = [kind for kind in KINDS if kind.wall in run.walls]
+        self._weights = list(itertools.accumulate(kind.weight for kind in self._kinds))
+        self._is_over = threading.Event()
+        seeds = [run.random.random() for _ in range(run.clients)]
+        self._threads = [
+            threading.Thread(target=self._work, args=[Random(seed)], daemon=True) for seed in seeds
+        ]
+        self._threads.append(threading.Thread(target=self._write, name="a writer", daemon=True))
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+
+    def __exit__(self, *_):
+        self._is_over.set()
+        deadline = time.monotonic() + _LONGEST_TASK
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                self._run.tally.fail(f"{thread.name}: it never ended")
+
+    def _work(self, random):
+        for kind in self._first:
+            self._do(kind, random)
+        while not self._is_over.is_set():
+            self._do(random.choices(self._kinds, cum_weights=self._weights)[0], random)
+
+    def _do(self, kind, random):
+        run, began = self._run, time.time()
+        threading.current_thread().name = name = f"{kind.name} on {kind.wall}"
+        task = Task(random.choice(run.tenants), kind.wall, random)
+        try:
+            kind.function(task)
+        except Exception as error:
+            run.tally.judge(name, error, run.excuses.allowed_since(began, **kind.promises))
+            time.sleep(_AFTER_AN_ERROR)
+        else:
+            run.tally.count(kind.name, task.walls, time.time() - began)
+
+    def _write(self):
+        for writer in itertools.cycle(self._run.writers):
+            if self._is_over.wait(_WRITE_INTERVAL):
+                return
+            writer.write(self._run.tally, self._run.excuses)
