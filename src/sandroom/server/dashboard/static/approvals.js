@@ -16,7 +16,12 @@ import { h } from "./dom.js";
 import { ago } from "./format.js";
 
 const MOST_SHOWN = 50;
-const COLUMNS = [["Asked", "tight"], ["Room", "tight"], ["Call", "wide"], ["", "tight"]];
+const COLUMNS = [
+  ["Asked", "tight"],
+  ["Room", "tight"],
+  ["Call", "wide"],
+  ["", "tight"],
+];
 // With these, two texts that differ could look the same.
 const UNSEEN = /[\p{Cf}\p{Default_Ignorable_Code_Point}\p{Zl}\p{Zp}]/gu;
 

@@ -38,7 +38,7 @@ export function lacksScope(client, scope) {
   const command = `sandroom token create --tenant ${tenant} --scope ${[...scopes, scope].join(",")}`;
   return empty(
     `This token lacks the '${scope}' scope.`,
-    `It has ${scopes.join(", ") || "none"}. The server's operator can make one that has more:`,
+    `Its scopes: ${scopes.join(", ") || "none"}. The server's operator can make another:`,
     h("code", null, command),
   );
 }

@@ -111,7 +111,8 @@ export function filesPanel(client, id, latest) {
 
   function showEntries() {
     if (!entries) return;
-    if (!entries.length) return present(empty("This folder is empty.", "Drop files here to upload."));
+    if (!entries.length)
+      return present(empty("This folder is empty.", "Drop files here to upload."));
     const wanted = filter.value.toLowerCase();
     const found = entries.filter(({ name }) => name.toLowerCase().includes(wanted));
     const rows = found.slice(0, mostRows);
@@ -132,7 +133,9 @@ export function filesPanel(client, id, latest) {
     if (bytes.includes(0)) return present(empty("This file is not text.", downloadButton(shown)));
     const text = new TextDecoder().decode(bytes.subarray(0, MAX_SHOWN)).replaceAll("\r\n", "\n");
     const note =
-      bytes.length > MAX_SHOWN ? `Only the first ${size(MAX_SHOWN)} are shown.` : size(bytes.length);
+      bytes.length > MAX_SHOWN
+        ? `Only the first ${size(MAX_SHOWN)} are shown.`
+        : size(bytes.length);
     present(h("pre", null, text), h("span.quiet", null, note), downloadButton(shown));
   }
 
@@ -148,7 +151,10 @@ export function filesPanel(client, id, latest) {
       signal.throwIfAborted();
       entries = items?.sort((a, b) => (b.type === "directory") - (a.type === "directory"));
       if (entries) showEntries();
-      else showContents(await client.call("read_file", { ...params, length: MAX_SHOWN + 1 }, { signal }));
+      else
+        showContents(
+          await client.call("read_file", { ...params, length: MAX_SHOWN + 1 }, { signal }),
+        );
     } catch (error) {
       if (signal.aborted) return;
       entries = null;
@@ -161,7 +167,10 @@ export function filesPanel(client, id, latest) {
     show(
       crumbs,
       h("a", { href: hrefOf("/"), "aria-label": "Root folder" }, "/"),
-      names.map((name, index) => [index > 0 && "/", link(name, names.slice(0, index + 1).join("/"))]),
+      names.map((name, index) => [
+        index > 0 && "/",
+        link(name, names.slice(0, index + 1).join("/")),
+      ]),
     );
   }
 

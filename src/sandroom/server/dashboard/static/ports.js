@@ -29,15 +29,21 @@ function item(client, room, { port, url }) {
       "Unexpose port",
       () => client.call("unexpose", { room, port }),
     );
-  const copy = () => navigator.clipboard.writeText(url).then(() => showNotice("The link is copied."));
+  const copy = () =>
+    navigator.clipboard.writeText(url).then(() => showNotice("The link is copied."));
   return h(
     "li",
     { "data-key": port },
-    h("a.name.external", { href: url, target: "_blank", rel: "noopener noreferrer" }, `Port ${port}`),
+    h(
+      "a.name.external",
+      { href: url, target: "_blank", rel: "noopener noreferrer" },
+      `Port ${port}`,
+    ),
     h(
       "div.actions",
       null,
-      navigator.clipboard && action("Copy link", copy, { "aria-label": `Copy link to port ${port}` }),
+      navigator.clipboard &&
+        action("Copy link", copy, { "aria-label": `Copy link to port ${port}` }),
       action("Unexpose", unexpose, { "aria-label": `Unexpose ${port}` }),
     ),
   );
@@ -52,7 +58,11 @@ export async function portsCard(client, signal, { id, doors: { ports = [] } }) {
     "Ports",
     action("Expose a port", () => openExposeDialog(client, id), { class: "corner" }),
     exposed.length
-      ? h("ul.ports", null, exposed.map((each) => item(client, id, each)))
+      ? h(
+          "ul.ports",
+          null,
+          exposed.map((each) => item(client, id, each)),
+        )
       : h("p.quiet", null, "None is exposed."),
   );
 }

@@ -19,7 +19,7 @@ import {
 import { portsCard } from "./ports.js";
 import { processesPanel } from "./processes.js";
 import { detailsCard, doorsCard, limitsCard, usedCard } from "./room_cards.js";
-import { confirmClose, nameOf, runsProcesses } from "./rooms.js";
+import { confirmClose, nameOf, runsProcesses, whyClosed } from "./rooms.js";
 import { confirmFork, snapshotsPanel, takeSnapshot } from "./snapshots.js";
 import { terminalPanel } from "./terminal.js";
 
@@ -58,7 +58,7 @@ const closedHeading = (room) => [
     room.created && h("span", null, "started ", timestamp(room.created)),
     room.closed && h("span", null, "ended ", timestamp(room.closed)),
   ]),
-  h("p.banner", null, h("strong", null, "This room is closed. "), room.reason),
+  h("p.banner", null, h("strong", null, "This room is closed. "), whyClosed(room)),
 ];
 
 // Describes a room that is open, or else from the audit log.
@@ -113,7 +113,10 @@ function workArea(client, signal, id, latest) {
     if (panel) panel.open(lifetime.signal, rest);
   }
 
-  return { element: h("section.card.flush.work", { hidden: true }, links, refusal, elements), showTab };
+  return {
+    element: h("section.card.flush.work", { hidden: true }, links, refusal, elements),
+    showTab,
+  };
 }
 
 // `showTab` takes the parts of the URL that follow the room's id.

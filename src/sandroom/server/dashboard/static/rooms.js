@@ -36,6 +36,9 @@ const DOOR_NAMES = new Map([
 export const nameOf = ({ id, labels }) =>
   clip(labels.name || (labels.kind === "database" && labels.engine) || id, 80);
 
+export const whyClosed = ({ reason }) =>
+  reason === "The room is closed." ? "It was told to close." : reason;
+
 // A wall that counts gas runs its code in WebAssembly, and has no processes.
 export const runsProcesses = (enforced) => !("gas" in enforced.mechanisms);
 
@@ -164,7 +167,7 @@ export function closedRoomsPage(client, signal) {
     room.wall,
     timestamp(room.closed),
     room.created && duration(room.closed - room.created),
-    h(room.lost ? "span.warning" : "span", null, room.reason),
+    h(room.lost ? "span.warning" : "span", null, whyClosed(room)),
   ];
   let most = CLOSED_AT_FIRST;
   const list = listCard("closed", signal, async (text) => {
@@ -202,7 +205,8 @@ export function roomsPage(client, signal) {
     ["", "end"],
   ];
   const list = listCard("rooms", signal, async (text) => {
-    const matches = (room) => `${nameOf(room)} ${room.id}`.toLowerCase().includes(text.toLowerCase());
+    const matches = (room) =>
+      `${nameOf(room)} ${room.id}`.toLowerCase().includes(text.toLowerCase());
     const rooms = (await collect(client.list("list_rooms", {}, { signal }))).filter(matches);
     if (rooms.length) return table(columns, rooms.reverse().map(row));
     if (text) return empty("No open room matches.");

@@ -46,7 +46,9 @@ export async function openScreen(element, hasPty, signal) {
   const fit = () => element.offsetWidth && fitter.fit();
   terminal.loadAddon(fitter);
   terminal.parser.registerOscHandler(HYPERLINK, () => true);
-  terminal.attachCustomKeyEventHandler(({ key, shiftKey }) => key !== "Tab" || (hasPty && !shiftKey));
+  terminal.attachCustomKeyEventHandler(
+    ({ key, shiftKey }) => key !== "Tab" || (hasPty && !shiftKey),
+  );
   terminal.open(element);
   fit();
   const observer = new ResizeObserver(fit);

@@ -54,7 +54,11 @@ function confirmRestore(client, room, { id, created }) {
     verb: "Restore room",
     isDestructive: true,
     async submit({ drop }) {
-      await client.call("restore_room", { room: room.id, snapshot: id, drop_changes: Boolean(drop) });
+      await client.call("restore_room", {
+        room: room.id,
+        snapshot: id,
+        drop_changes: Boolean(drop),
+      });
       showNotice("Restored ", h("span.mono", null, id));
     },
   });
@@ -81,7 +85,12 @@ function snapshotTable(client, snapshots, room) {
     snapshot.id,
     [
       h("span.name.mono", null, snapshot.id),
-      h("small.quiet", null, snapshot.name && `${clip(snapshot.name, 80)} · `, snapshot.captures.join(", ")),
+      h(
+        "small.quiet",
+        null,
+        snapshot.name && `${clip(snapshot.name, 80)} · `,
+        snapshot.captures.join(", "),
+      ),
     ],
     ...(room ? [] : [origin(snapshot)]),
     size(snapshot.size),

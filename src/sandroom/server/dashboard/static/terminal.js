@@ -9,6 +9,7 @@ import { openScreen } from "./screen.js";
 
 const MOST_BEHIND = 1 << 20; // older output would only be drawn to scroll out of the scrollback
 const MOST_OFFERED = 5;
+const PASSING = ["connection_lost", "unavailable", "rate_limited"]; // so it attaches again by itself
 
 // One write at a time, so that keys keep their order. Output can make the terminal type replies,
 // so what waits for a process that is not reading is bounded.
@@ -31,7 +32,8 @@ function orderedWriter(write) {
 // Joins a terminal to a process until that ends. `describe` gives the process as it is now.
 async function follow(terminal, process, call, describe) {
   const draw = (bytes) => new Promise((resolve) => terminal.write(bytes, resolve));
-  const resize = () => call("resize", { rows: terminal.rows, columns: terminal.cols }).catch(() => {});
+  const resize = () =>
+    call("resize", { rows: terminal.rows, columns: terminal.cols }).catch(() => {});
   // Old output may hold questions to the terminal, whose answers would be typed into the shell.
   function goLive() {
     if (process.pty && isRunning(process)) {
@@ -39,7 +41,8 @@ async function follow(terminal, process, call, describe) {
       terminal.onResize(resize);
       resize();
     }
-    terminal.focus();
+    // What is being typed into a field must not go on in a shell.
+    if (!document.activeElement.matches("input, select")) terminal.focus();
   }
 
   const liveFrom = process.output_end;
@@ -123,8 +126,8 @@ export function terminalPanel(client, pageSignal, id, latest) {
       footer.replaceChildren(ending, action("Start a shell", start));
     } catch (error) {
       if (signal.aborted) return;
-      trouble = error.message;
-      detach(); // the next refresh attaches again, if the process is still there
+      trouble = PASSING.includes(error.code) ? null : error.message;
+      detach();
     }
   }
 
@@ -138,6 +141,7 @@ export function terminalPanel(client, pageSignal, id, latest) {
   // Has the terminal show this process when it is next refreshed or opened.
   function choose(process) {
     detach();
+    trouble = null;
     sessionStorage.setItem(memory, process);
   }
 
@@ -152,7 +156,8 @@ export function terminalPanel(client, pageSignal, id, latest) {
       action(`Attach to ${process.id}`, () => choose(process.id), { title: commandOf(process) });
     return empty(
       terminals.length ? "This room has terminals that are still running." : "No shell is open.",
-      trouble ?? "A shell goes on when you leave this page, and keeps the room awake until it ends.",
+      trouble ??
+        "A shell goes on when you leave this page, and keeps the room awake until it ends.",
       h(
         "div.actions",
         null,
@@ -177,7 +182,7 @@ export function terminalPanel(client, pageSignal, id, latest) {
     const processes = await listProcesses(client, id, signal);
     if (attachment || wanted !== sessionStorage.getItem(memory)) return null;
     const remembered = processes.find((process) => process.id === wanted);
-    if (remembered) return void attach(remembered);
+    if (remembered && !trouble) return void attach(remembered);
     sessionStorage.removeItem(memory);
     return offer(processes.filter((process) => process.pty && isRunning(process)));
   }

@@ -1,4 +1,4 @@
-// Uploads to a room. They go on while other pages are visited, and each file arrives whole or not at all.
+// Uploads to a room. They outlive their page, and each file arrives whole or not at all.
 import { h, show } from "./dom.js";
 import { count, plural, size } from "./format.js";
 import { openDialog, showError, showNotice } from "./components.js";
@@ -52,7 +52,12 @@ async function send(client, room, folder, files) {
   try {
     for (; done < files.length; done++) {
       draw();
-      await writeChunks(call, { path: joinPath(folder, files[done].name) }, {}, chunksOf(files[done]));
+      await writeChunks(
+        call,
+        { path: joinPath(folder, files[done].name) },
+        {},
+        chunksOf(files[done]),
+      );
     }
     showNotice(`Uploaded ${files.length > 1 ? plural(done, "file") : files[0].name} to ${folder}.`);
   } catch (error) {
@@ -67,7 +72,9 @@ async function send(client, room, folder, files) {
 
 async function isTaken(client, room, folder, name) {
   const isSending = (batch) =>
-    batch.room === room && batch.folder === folder && batch.files.some((file) => file.name === name);
+    batch.room === room &&
+    batch.folder === folder &&
+    batch.files.some((file) => file.name === name);
   if ([...batches].some(isSending)) return true;
   try {
     return Boolean(await client.call("stat", { room, path: joinPath(folder, name) }));
