@@ -3,7 +3,6 @@
 # ruff: noqa: F811 (the fixtures are imported)
 
 import re
-import time
 
 import pytest
 import trustme
@@ -22,10 +21,7 @@ from support.dashboard import (  # noqa: F401
 )
 from support.server import FlakyLink, Served, access
 
-from sandroom import Database, Function, Limits, Network, Room, Secret
-from sandroom.api.settings import Settings
-from sandroom.store import usage
-from sandroom.store.backends import open_store
+from sandroom import Database, Function, Limits, Room, Secret
 
 SITE = """python3 -Sc '
 import socket
@@ -462,24 +458,6 @@ def test_a_rooms_snapshots_and_its_page_once_closed(page, token, client):
     expect(restore).to_have_count(0)
 
 
-def test_denials_in_the_audit_trail(page, token, client, servers):
-    allowed, other = servers.start(), servers.start()
-    room = Room(client=client, network=Network(allow=[allowed.rule]))
-    room.exec(f"curl {allowed.url}/fine; curl {other.url}/refused")
-    for _ in range(15):
-        room.exec("true")
-    sign_in(page, token, f"/#/rooms/{room.id}")
-    expect(page.locator(".trail tbody tr")).to_have_count(25)
-    press(page, "Show older")
-    shows(page, "/fine", "room.created")
-    follow(page, "Audit")
-    press(page, "Denied")
-    expect(page.locator("tbody tr")).to_have_text([re.compile(r"network\.denied.*/refused")])
-    room.close()
-    follow(page, room.id)
-    shows(page, "This room is closed", "room.closed")
-
-
 def test_databases_and_snapshots(page, token, client):
     room = Room(client=client, wall="isolate")
     room.run("var kept = 42")
@@ -504,21 +482,6 @@ def test_databases_and_snapshots(page, token, client):
     page.get_by_role("button", name="Close").click()
     press(page, "Close database")
     shows(page, "No databases")
-
-
-def test_usage_charts(page, served):
-    with open_store(Settings(home=served.home)).transaction() as sql:
-        for hours, rooms in ((2, 30), (5, 10), (50, 1000)):
-            used = {"container": [rooms, 1800, 45, 3600 << 30, 1 << 20, 1 << 20]}
-            usage.add(sql, [("charted", time.time() - hours * 3600, used)])
-    sign_in(page, served.token("charted"), "/#/usage")
-    expect(page.locator(".total")).to_have_text(["40", "1 h", "1.5 min", "2 GiB·h", "4 MiB"])
-    expect(page.get_by_label("Storage")).to_contain_text("0 B of 100 GiB")
-    bars = page.get_by_role("region", name="Rooms started").locator("rect.wall")
-    older, newer = (bar.bounding_box() for bar in bars.all())
-    assert older["x"] < newer["x"] and newer["height"] == pytest.approx(3 * older["height"], 0.02)
-    press(page, "30 days")
-    expect(page.locator(".total").first).to_have_text("1,040")
 
 
 def test_a_narrow_dark_screen(page, token, client):

@@ -1,132 +1,115 @@
-// The audit trail, newest first: the tenant's, or one room's.
+// The audit trail, newest first: a search of the tenant's, or one room's.
+import { eventTable } from "./audit_events.js";
+import { kindButtons, searchForm, searchOf } from "./audit_filters.js";
+import { action, autoRefresh, empty, heading, showNotice } from "./components.js";
+import { saveCsv } from "./csv.js";
 import { h } from "./dom.js";
-import { clip, count, duration, timestamp, size } from "./format.js";
-import {
-  action,
-  toggleGroup,
-  empty,
-  heading,
-  autoRefresh,
-  refreshAll,
-  roomLink,
-  table,
-} from "./components.js";
+import { count, isoTime, plural } from "./format.js";
 
-const MAX_EVENTS = 2000;
-// The types of event that each filter asks for. A type stands for those under it too.
-const FILTERS = {
-  All: [null],
-  Denied: ["network.denied", "function.denied", "approval.denied"],
-  Commands: ["exec", "run", "process"],
-  Network: ["network"],
-  Files: ["file"],
-};
-const SUBJECTS = ["target", "command", "code", "sql", "path"];
-const HIDDEN_FIELDS = ["action", "kind", "note"]; // these only link an event to the ledger of actions
-const LABELS = new Map([
-  ["seconds", "took"],
-  ["bytes", "size"],
-  ["rule", "missing rule"],
-]);
+const MAX_EXPORTED = 100_000;
 
-const quoted = (word) => (/^[^\s"]+$/.test(word) ? word : JSON.stringify(word));
+// Shows a search's first page, and more on request. The page is kept up to date, unless that
+// could mean reading the whole trail again, or would move older events that are being read.
+function results(client, signal, query, { pageSize, showsRooms }) {
+  let shown = null; // a promise of { items, next }
+  let isLive = false;
+  const pageAt = (cursor) =>
+    client.call(
+      "list_events",
+      { ...searchOf(query), newest_first: true, page_size: pageSize, cursor },
+      { signal },
+    );
 
-function textOf(name, value) {
-  if (typeof value === "number" && name !== "memory_seconds") {
-    if (name.endsWith("seconds")) return duration(value);
-    if (/bytes$|memory$|sent$|received$/.test(name)) return size(value);
+  async function showOlder({ items, next }) {
+    isLive = false;
+    const older = await pageAt(next);
+    shown = Promise.resolve({ items: [...items, ...older.items], next: older.next });
   }
-  let text = `${value}`;
-  if (Array.isArray(value)) text = value.map(quoted).join(" ");
-  else if (typeof value === "object") text = JSON.stringify(value);
-  return clip(text, 1000);
-}
 
-function describe(detail) {
-  const subject = SUBJECTS.find((name) => name in detail);
-  const isShown = ([name, value]) =>
-    ![subject, "reason", ...HIDDEN_FIELDS].includes(name) &&
-    value !== "pending" &&
-    value !== "refused";
-  const pair = ([name, value]) =>
-    h(
-      "span.pair",
-      null,
-      h("span.quiet", null, LABELS.get(name) ?? name.replaceAll("_", " ")),
-      " ",
-      textOf(name, value),
-    );
-  return h(
-    "div.detail",
-    null,
-    subject && h("code", null, textOf(subject, detail[subject])),
-    detail.reason && h("span", null, detail.reason),
-    Object.entries(detail).filter(isShown).map(pair),
-  );
-}
-
-function toneOf({ type, detail }) {
-  if (type.endsWith(".denied")) return "denied";
-  return /\.(failed|lost)$/.test(type) || detail.stopped_by || detail.outcome === "unknown"
-    ? "failed"
-    : null;
-}
-
-export function auditTrail(client, signal, room = null) {
-  const step = room ? 25 : 100;
-  let filter = "All";
-  let limit = step;
-  const row = (event) => [
-    `${event.time} ${event.type}`,
-    timestamp(event.time),
-    ...(room ? [] : [h("a.mono", { href: roomLink(event.room) }, event.room)]),
-    h("span.event", { "data-tone": toneOf(event) }, event.type),
-    describe(event.detail),
-  ];
-  const columns = [
-    ["Time", "tight"],
-    ...(room ? [] : [["Room", "tight"]]),
-    ["Event", "tight"],
-    ["Detail", "wide"],
-  ];
-
-  const list = autoRefresh(h("div"), signal, async () => {
-    const params = { room, limit: limit + 1, page_size: limit + 1 };
-    const pages = await Promise.all(
-      FILTERS[filter].map((type) => client.call("list_events", { ...params, type }, { signal })),
-    );
-    const events = pages
-      .flatMap((page) => page.items)
-      .sort((a, b) => a.time - b.time)
-      .reverse();
-    if (!events.length)
-      return empty(
-        filter === "Denied" ? "Nothing has been denied." : "Nothing is recorded here yet.",
-      );
-    const more =
-      limit < MAX_EVENTS
-        ? action("Show older", () => (limit = Math.min(2 * limit, MAX_EVENTS)))
-        : `These are the newest ${count(MAX_EVENTS)}. The API has the rest.`;
+  async function render() {
+    if (!shown) {
+      const search = searchOf(query);
+      isLive = !search.text && !search.room_name;
+    }
+    if (isLive || !shown) shown = pageAt();
+    const page = await shown;
+    if (!page.items.length) {
+      const isFiltered = [...query.keys()].some((name) => showsRooms || name !== "room");
+      return empty(isFiltered ? "No event matches." : "Nothing is recorded here yet.");
+    }
+    const summary = `${page.next ? "The newest" : "All"} ${plural(page.items.length, "event")}.`;
     return [
-      table(columns, events.slice(0, limit).map(row)),
-      events.length > limit && h("div.footer", null, more),
+      eventTable(page.items, showsRooms),
+      h(
+        "div.footer",
+        null,
+        h("span.quiet", null, summary, !isLive && " New ones are not being added."),
+        page.next && action("Show older", () => showOlder(page)),
+      ),
     ];
-  });
-  const filters = toggleGroup("Kind of event", Object.keys(FILTERS), filter, (name) => {
-    filter = name;
-    limit = step;
-    refreshAll();
-  });
-  const title = room ? "Audit trail" : "Events";
+  }
+  return autoRefresh(h("div"), signal, render);
+}
+
+// Gives an element, and a function that shows a search in it and cancels the one before.
+function resultsPlace(client, signal, options) {
+  const place = h("div");
+  let current = null;
+  function search(query) {
+    current?.abort();
+    current = new AbortController();
+    const lifetime = AbortSignal.any([signal, current.signal]);
+    place.replaceChildren(results(client, lifetime, query, options));
+  }
+  return [place, search];
+}
+
+export function auditTrail(client, signal, room) {
+  const [place, search] = resultsPlace(client, signal, { pageSize: 25, showsRooms: false });
+  const link = h("a", null, "Search");
+  function choose(type) {
+    const query = new URLSearchParams(type ? { room, type } : { room });
+    link.href = `#/audit?${query}`;
+    search(query);
+  }
+  choose("");
+  const tools = h("div.shortcuts", null, kindButtons("", choose), link);
   return h(
     "section.card.flush.trail",
-    { "aria-label": title },
-    h("div.toolbar", null, h("h2", null, title), filters),
-    list,
+    { "aria-label": "Audit trail" },
+    h("div.toolbar", null, h("h2", null, "Audit trail"), tools),
+    place,
   );
 }
 
-export const auditPage = (client, signal) => [
-  heading("Audit", "What this tenant's rooms did, and what they were denied."),
-  auditTrail(client, signal),
-];
+async function download(client, signal, query) {
+  const rows = [["time", "room", "room_name", "type", "detail"]];
+  const params = { ...searchOf(query), newest_first: true };
+  for await (const event of client.list("list_events", params, { signal })) {
+    if (rows.length > MAX_EXPORTED) {
+      showNotice(`The file has the newest ${count(MAX_EXPORTED)}. sandroom logs --csv gives more.`);
+      break;
+    }
+    const { time, room, room_name, type, detail } = event;
+    rows.push([isoTime(time), room, room_name, type, JSON.stringify(detail)]);
+  }
+  saveCsv("audit.csv", rows);
+}
+
+export function auditPage(client, signal, query) {
+  const [place, search] = resultsPlace(client, signal, { pageSize: 100, showsRooms: true });
+  const form = searchForm(query, (changed) => {
+    if (`${changed}` !== `${query}`) history.pushState(null, "", `#/audit?${changed}`);
+    search((query = changed));
+  });
+  search(query);
+  return [
+    heading(
+      "Audit",
+      `What the rooms of ${client.caller.tenant} did, and what they were denied.`,
+      action("Download CSV", () => download(client, signal, query)),
+    ),
+    form,
+    h("section.card.flush.trail", { "aria-label": "Events" }, place),
+  ];
+}

@@ -13,12 +13,25 @@ export function size(bytes) {
   return `${short(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+export function money(amount, currency) {
+  const digits =
+    amount > 0 && amount < 0.1
+      ? { maximumSignificantDigits: 2 }
+      : { minimumFractionDigits: 2, maximumFractionDigits: 2 };
+  return `${amount.toLocaleString("en", digits)} ${currency}`;
+}
+
 const UNITS = Object.entries({ d: 86400, h: 3600, min: 60, s: 1, ms: 0.001 });
 
 export function duration(seconds) {
   const [name, length] = UNITS.find(([, length]) => seconds >= length) ?? ["s", 1];
   return `${(seconds / length).toLocaleString("en", { maximumFractionDigits: 1 })} ${name}`;
 }
+
+// Metered time stays in hours, as it is priced, however many there are.
+export const meteredTime = (seconds) =>
+  seconds < 86400 ? duration(seconds) : `${count(Math.round(seconds / 3600))} h`;
+export const memoryOverTime = (byteSeconds) => `${size(byteSeconds / 3600)}·h`;
 
 function roughly(seconds) {
   const fitsTwice = ([, length]) => seconds >= 2 * length && length >= 1;
@@ -29,13 +42,15 @@ function roughly(seconds) {
 export const ago = (time) => `${roughly(now() - time)} ago`;
 export const until = (time) => (time === null ? "never" : `in ${roughly(time - now())}`);
 
-export function timestamp(time) {
+export const isoTime = (time) => new Date(time * 1000).toJSON().replace(".000", "");
+
+export function timestamp(time, earlierStyle = "short") {
   const date = new Date(time * 1000);
   if (!date.toJSON()) return "unknown"; // a room sets its files' times
   const isToday = date.toDateString() === new Date().toDateString();
   const text = date.toLocaleString([], {
     dateStyle: isToday ? undefined : "medium",
-    timeStyle: isToday ? "medium" : "short",
+    timeStyle: isToday ? "medium" : earlierStyle,
     hourCycle: "h23",
   });
   return h("time", { datetime: date.toJSON(), title: date.toJSON() }, text);

@@ -1,152 +1,166 @@
-// What the tenant's rooms have used: a chart for each amount, stacked by wall, and the totals.
-import { h, svg } from "./dom.js";
-import { count, duration, now, size } from "./format.js";
+// What rooms have used, and what is stored: the tenant's own or, for an operator, every tenant's.
 import {
+  action,
+  autoRefresh,
   collect,
-  toggleGroup,
   empty,
   heading,
-  autoRefresh,
+  may,
   refreshAll,
   table,
+  toggleGroup,
 } from "./components.js";
+import { saveCsv } from "./csv.js";
+import { h, show } from "./dom.js";
+import { isoTime, size } from "./format.js";
+import { periodsOf, queriesFor, RANGES } from "./periods.js";
+import { byWall, chart, measuresOf, sum } from "./usage_charts.js";
 
-const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
-const RANGES = {
-  "1 hour": { by: "minute", seconds: 60, bars: 60, style: CLOCK },
-  "24 hours": { by: "hour", seconds: 3600, bars: 24, style: CLOCK },
-  "30 days": {
-    by: "day",
-    seconds: 86400,
-    bars: 30,
-    style: { month: "short", day: "numeric", timeZone: "UTC" },
-  },
-};
-const precise = (number) => number.toLocaleString("en", { maximumSignificantDigits: 3 });
-// [its name, its amount in a row, that as text]
-const MEASURES = [
-  ["Rooms started", (row) => row.rooms, count],
-  ["Time awake", (row) => row.awake_seconds, duration],
-  ["CPU time", (row) => row.cpu_seconds, duration],
-  ["Memory", (row) => row.memory_seconds / 3600, (amount) => `${size(amount)}·h`],
-  ["Network", (row) => row.network_sent + row.network_received, size],
+const REFRESH_SECONDS = 30;
+const STORED = new Map([
+  ["kept", "kept rooms"],
+  ["bucket", "only in the bucket"],
+  ["rooms", "layers of open rooms"],
+  ["steps", "cached build steps"],
+  ["damaged", "damaged records"],
+  ["unpacked", "unpacked layers"],
+]);
+const CSV_FIELDS = [
+  ...["tenant", "wall", "rooms", "awake_seconds", "cpu_seconds", "memory_seconds"],
+  ...["network_sent", "network_received", "cost", "currency"],
 ];
-const sum = (rows, amountOf) => rows.reduce((total, row) => total + amountOf(row), 0);
 
-function chart([name, amountOf, format], periods, range) {
-  const label = ({ time }) => new Date(time * 1000).toLocaleString([], range.style);
-  const totals = periods.map(({ rows }) => sum(rows, amountOf));
-  const peak = Math.max(...totals);
-  const total = format(sum(totals, Number));
-  const bars = periods.map((period, index) => {
-    let top = 100;
-    const stack = period.rows.map((row) => {
-      const height = peak && (100 * amountOf(row)) / peak;
-      top -= height;
-      return svg("rect.wall", {
-        "data-wall": row.wall,
-        x: index + 0.12,
-        width: 0.76,
-        y: top,
-        height,
-      });
-    });
-    const column = svg("rect.column", { x: index, width: 1, height: 100 });
-    return svg(
-      "g",
-      null,
-      svg("title", null, `${label(period)}: ${format(totals[index])}`),
-      column,
-      stack,
-    );
-  });
-  const summary = `${name}: ${total} in all, and at most ${format(peak)} in one ${range.by}`;
-  return h(
-    "section.card.chart",
-    { "aria-label": name },
-    h("h2", null, name),
-    h("p.total", null, total),
-    h("small.quiet", null, `peak ${format(peak)} per ${range.by}`),
-    svg(
-      "svg",
-      {
-        viewBox: `0 0 ${periods.length} 100`,
-        preserveAspectRatio: "none",
-        role: "img",
-        "aria-label": summary,
-      },
-      bars,
-    ),
-    h(
-      "div.axis",
-      null,
-      [0, periods.length >> 1, -1].map((index) => h("small.quiet", null, label(periods.at(index)))),
-    ),
-  );
+const tableCard = (title, columns, rows) =>
+  h("section.card.flush", { "aria-label": title, "data-key": title }, table(columns, rows));
+const columnsOf = (measures) => measures.map(([name]) => [name, "number"]);
+const cellsOf = (measures, rows) =>
+  measures.map(([, amountOf, format]) => format(sum(rows, amountOf)));
+const ofQuota = ({ bytes, quota }) => `${size(bytes)}${quota === null ? "" : ` of ${size(quota)}`}`;
+
+async function load(client, signal, range, tenant) {
+  const periods = periodsOf(range);
+  const all_tenants = may(client, "operator");
+  const list = (method, params) =>
+    collect(client.list(method, { ...params, all_tenants }, { signal }));
+  const [stored, ...parts] = await Promise.all([
+    list("list_storage"),
+    ...queriesFor(periods, range.by).map((query) => list("list_usage", query)),
+  ]);
+  const used = parts.flat();
+  const isChosen = (row) => !tenant || row.tenant === tenant;
+  const rows = used.filter(isChosen);
+  const byPeriod = Map.groupBy(rows, ({ time }) => periods.findLast(({ start }) => start <= time));
+  return {
+    rows,
+    periods: periods.map((period) => ({ ...period, rows: byPeriod.get(period) ?? [] })),
+    stored: stored.filter(isChosen),
+    tenants: [...new Set([...stored, ...used].map((row) => row.tenant))].sort(),
+  };
 }
 
-function report(rows, range, since) {
-  const periods = Array.from({ length: range.bars }, (_, index) => {
-    const time = since + index * range.seconds;
-    return { time, rows: rows.filter((row) => row.time === time) };
-  });
-  const { currency } = rows[0];
-  const cost = [
-    "Cost",
-    (row) => row.cost,
-    (amount) => `${amount < 1 ? precise(amount) : amount.toFixed(2)} ${currency}`,
-  ];
-  const measures = currency === null ? MEASURES : [...MEASURES, cost];
-  const totals = [...Map.groupBy(rows, (row) => row.wall)].map(([wall, own]) => [
+function overTime({ rows, periods }, by, view) {
+  if (!rows.length) return h("div.card", null, empty("Nothing was used in this time."));
+  const measures = measuresOf(rows);
+  const charts = () => measures.map((measure) => chart(measure, periods, by));
+  const figures = () =>
+    periods
+      .filter((period) => period.rows.length)
+      .map((period) => [period.start, period.label, ...cellsOf(measures, period.rows)]);
+  const walls = byWall(rows).map(([wall, own]) => [
     wall,
     [h("span.wall", { "data-wall": wall }), wall],
-    ...measures.map(([, amountOf, format]) => format(sum(own, amountOf))),
+    ...cellsOf(measures, own),
   ]);
   return [
-    h(
-      "div.charts",
-      null,
-      measures.map((measure) => chart(measure, periods, range)),
-    ),
-    h(
-      "section.card.flush",
-      { "aria-label": "Totals" },
-      table([["Wall"], ...measures.map(([name]) => [name, "number"])], totals),
-    ),
+    view === "table"
+      ? tableCard("Figures", [["From"], ...columnsOf(measures)], figures())
+      : h("div.charts", { "data-key": "charts" }, charts()),
+    tableCard("Totals", [["Wall"], ...columnsOf(measures)], walls),
   ];
 }
 
-function storageCard({ bytes, quota, kinds }) {
-  const total = `${size(bytes)}${quota === null ? "" : ` of ${size(quota)}`}`;
-  const rows = [...Object.entries(kinds).map(([kind, used]) => [kind, size(used)]), ["all", total]];
-  return h(
-    "section.card.flush",
-    { "aria-label": "Storage" },
-    table(
-      [["Stored now"], ["Size", "number"]],
-      rows.map((cells) => [cells[0], ...cells]),
-    ),
-  );
+function tenantsCard({ rows, stored, tenants }, query) {
+  const measures = measuresOf(rows);
+  const used = Map.groupBy(rows, (row) => row.tenant);
+  const kept = new Map(stored.map((row) => [row.tenant, ofQuota(row)]));
+  const linkTo = (tenant) =>
+    `#/usage?${new URLSearchParams({ ...Object.fromEntries(query), tenant })}`;
+  const row = (tenant) => [
+    tenant,
+    h("a.name", { href: linkTo(tenant) }, tenant),
+    ...cellsOf(measures, used.get(tenant) ?? []),
+    kept.get(tenant) ?? size(0),
+  ];
+  const columns = [["Tenant"], ...columnsOf(measures), ["Stored now", "number"]];
+  return tableCard("Tenants", columns, tenants.map(row));
 }
 
-export function usagePage(client, signal) {
-  let chosen = "24 hours";
-  async function render() {
-    const range = RANGES[chosen];
-    const since = (Math.floor(now() / range.seconds) - range.bars + 1) * range.seconds;
-    const rows = await collect(client.list("list_usage", { since, by: range.by }, { signal }));
-    const [stored] = await collect(client.list("list_storage", {}, { signal }));
-    const used = rows.length
-      ? report(rows, range, since)
-      : [h("div.card", null, empty("Nothing was used in this time."))];
-    return [...used, storageCard(stored)];
-  }
-  const ranges = toggleGroup("Range", Object.keys(RANGES), chosen, (name) => {
-    chosen = name;
+function storageCard(stored) {
+  const kinds = new Set(stored.flatMap((row) => Object.keys(row.kinds)));
+  const total = stored.length === 1 ? ofQuota(stored[0]) : size(sum(stored, (row) => row.bytes));
+  const rows = [...kinds].map((kind) => [
+    kind,
+    STORED.get(kind) ?? kind,
+    size(sum(stored, (row) => row.kinds[kind] ?? 0)),
+  ]);
+  return tableCard("Storage", [["Stored now"], ["Size", "number"]], [...rows, ["", "all", total]]);
+}
+
+export function usagePage(client, signal, query) {
+  const isOperator = may(client, "operator");
+  const range = () => RANGES.get(query.get("range")) ?? RANGES.get("today");
+  const tenant = () => (isOperator ? (query.get("tenant") ?? "") : client.caller.tenant);
+  function choose(name, value) {
+    if (value) query.set(name, value);
+    else query.delete(name);
+    history.pushState(null, "", `#/usage?${query}`);
     refreshAll();
-  });
+  }
+
+  const picker = h("select", { "aria-label": "Tenant" });
+  picker.onchange = () => choose("tenant", picker.value);
+  function offer(tenants) {
+    const names = new Set(["", ...tenants, tenant()]);
+    const option = (name) => h("option", { value: name, "data-key": name }, name || "All tenants");
+    show(picker, [...names].map(option));
+    picker.value = tenant();
+  }
+  offer([]);
+
+  async function render() {
+    const [chosen, whose] = [range(), tenant()];
+    const usage = await load(client, signal, chosen, whose);
+    offer(usage.tenants);
+    return [
+      overTime(usage, chosen.by, query.get("view")),
+      !whose && tenantsCard(usage, query),
+      storageCard(usage.stored),
+    ];
+  }
+
+  async function download() {
+    const { periods } = await load(client, signal, range(), tenant());
+    const lines = periods.flatMap(({ start, rows }) =>
+      rows.map((row) => [isoTime(start), ...CSV_FIELDS.map((name) => row[name])]),
+    );
+    saveCsv("usage.csv", [["time", ...CSV_FIELDS], ...lines]);
+  }
+
+  const keys = new Map([...RANGES].map(([key, { name }]) => [name, key]));
+  const view = query.get("view") === "table" ? "Table" : "Charts";
+  const whose = isOperator ? "rooms" : `the rooms of ${tenant()}`;
+  const { timeZone } = Intl.DateTimeFormat().resolvedOptions();
   return [
-    heading("Usage", "Measured from the host while rooms are awake. Days are in UTC.", ranges),
-    autoRefresh(h("div.stack"), signal, render, 10),
+    heading(
+      "Usage",
+      `What ${whose} used while awake. Times are in ${timeZone}.`,
+      isOperator && picker,
+      toggleGroup("Range", [...keys.keys()], range().name, (name) =>
+        choose("range", keys.get(name)),
+      ),
+      toggleGroup("View", ["Charts", "Table"], view, (name) => choose("view", name.toLowerCase())),
+      action("Download CSV", download),
+    ),
+    autoRefresh(h("div.stack.usage"), signal, render, REFRESH_SECONDS),
   ];
 }
