@@ -1,2 +1,2 @@
 INSERT INTO actions (id, time, tenant, room, kind, target, outcome, reconciled, note, run)
-VALUES ('spent/t/904026e7cab720a37fd4a114cb88baaa', 1798698785.5, '', '', 'approval', '', 'spent', 0, '', '')
+VALUES ('spent/t/b8575c51b6512bdc6e0292462a0eb3ce', 1798698785.5, '', '', 'approval', '', 'spent', 0, '', '')

@@ -5,8 +5,10 @@ import base64
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from support import FORMATS, eventually
@@ -24,6 +26,7 @@ from sandroom import (
     StoreError,
     call_key,
 )
+from sandroom.walls.isolate import approvals
 
 pytestmark = pytest.mark.family("isolate")
 
@@ -158,6 +161,7 @@ def test_an_answer_fits_no_altered_snapshot(shop):
     assert altered.pending()[0].arguments == {"order": 8}
     with pytest.raises(NotFoundError):
         altered.resume(approve=calls)
+    assert ids(restored(call | {"time": call["time"] + 1}).pending()) != calls
     for damaged in ([], [call, call], [asking(b"[1]")], [call | {"number": 9}]):
         with pytest.raises(SnapshotError):
             restored(*damaged)
@@ -173,16 +177,69 @@ def test_format_2_is_written_only_for_a_stopped_cell_and_its_sample_opens(shop):
     assert isolate.snapshot(with_guest=False)[16] == 1
     sample = (FORMATS / "isolate-v2.snapshot").read_bytes()  # the one of format 1, and a call
     (call,) = shop.isolate(snapshot=sample, trust_guest=True).pending()
-    assert (call.id, call.arguments) == ("904026e7cab720a37fd4a114cb88baaa", {"order": 7})
+    assert (call.id, call.arguments) == ("b8575c51b6512bdc6e0292462a0eb3ce", {"order": 7})
+
+
+def set_clock(monkeypatch, now):
+    monkeypatch.setattr(approvals, "time", SimpleNamespace(time=lambda: now))
 
 
 def test_the_sample_record_of_spent_calls_is_honoured(shop, tmp_path, monkeypatch):
     shutil.copytree(FORMATS / "spent-calls-v1", tmp_path / "spent-calls-v1")
+    set_clock(monkeypatch, made := 1798700000.5)  # that of the samples
+    for record in (tmp_path / "spent-calls-v1").iterdir():
+        os.utime(record, (made, made))
     monkeypatch.setenv("SANDROOM_HOME", str(tmp_path))
     sample = (FORMATS / "isolate-v2.snapshot").read_bytes()
     isolate = shop.isolate(snapshot=sample, trust_guest=True)
     with pytest.raises(ConflictError, match="already approved"):
         isolate.resume(approve=ids(isolate.pending()))
+
+
+APPROVE_A_COPY_MUCH_LATER = """
+import assert from "node:assert/strict";
+import { readdirSync } from "node:fs";
+import { Isolate } from "sandroom";
+const functions = { pay: { function: () => 1, approval: true } };
+async function saved() {
+  const isolate = await Isolate.create({ functions });
+  const approve = (await isolate.run("await host.pay()")).pending.map((call) => call.id);
+  return [isolate, await isolate.fork(), approve];
+}
+const [first, copy, old] = await saved();
+await first.resume({ approve: old });
+const now = Date.now();
+Date.now = () => now + 401 * 86400_000;
+const [next, , approve] = await saved();
+await next.resume({ approve });
+const left = readdirSync(`${process.env.SANDROOM_HOME}/spent-calls-v1`);
+assert.deepEqual(left.filter((name) => name !== ".pruned"), approve);
+await assert.rejects(copy.resume({ approve: old }), /over a year old/);
+"""
+
+
+def test_a_record_goes_only_once_its_call_is_too_old_to_approve(shop, tmp_path, monkeypatch):
+    def approve_a_saved_call():
+        isolate = shop.isolate()
+        calls = ids(isolate.run("await host.refund(7)").pending)
+        copy = isolate.fork()
+        isolate.resume(approve=calls)
+        return copy, calls
+
+    monkeypatch.setenv("SANDROOM_HOME", str(tmp_path))
+    (copy, calls), now = approve_a_saved_call(), time.time()
+    for days, why in ((364, "already approved"), (366, "a year old"), (401, "a year old")):
+        set_clock(monkeypatch, now + days * 86400)
+        approve_a_saved_call()
+        assert (tmp_path / "spent-calls-v1" / calls[0]).exists() == (days < 400)
+        with pytest.raises(ConflictError, match=why):
+            copy.resume(approve=calls)
+    assert "denied" in copy.resume(deny=calls).error.message
+
+
+def test_node_prunes_the_same_records(tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDROOM_HOME", str(tmp_path))
+    run_node(APPROVE_A_COPY_MUCH_LATER)
 
 
 def test_gas_is_the_whole_cells(shop):

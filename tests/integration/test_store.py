@@ -33,7 +33,7 @@ from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
 from sandroom.storage.catalog import Catalog
 from sandroom.storage.shared_catalog import SharedBlobs, SharedRecordStore
-from sandroom.store import search, slices, usage
+from sandroom.store import search, slices, spent_calls, usage
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
 from sandroom.store.database import AuditDatabase, end_run
@@ -326,16 +326,20 @@ def test_retention_spares_unknown_outcomes(settings, run):
     assert types(settings) == [] and [each.outcome for each in store.actions()] == ["unknown"]
 
 
-def test_a_call_is_spent_once_for_its_tenant_and_for_ever(settings, run):
+def test_a_call_is_spent_once_for_its_tenant_and_for_400_days(settings, run, monkeypatch):
+    monkeypatch.setattr(spent_calls, "time", clock := SimpleNamespace(time=lambda: 1798698785.5))
     store = open_store(settings)
     with store.transaction() as sql:
         sql.execute((SAMPLES / "spent-calls-v1.sql").read_text())
     spent, other = SpentInStore(store, "t"), SpentInStore(store, "u")
     assert sorted(side_by_side(4, lambda _: spent.spend("a"))) == [False, False, False, True]
     database(settings, days=-1e6).catch_up(ended_run=run)  # by which everything is too old
-    assert spent.is_spent("a") and not spent.spend("904026e7cab720a37fd4a114cb88baaa")
+    assert spent.is_spent("a") and not spent.spend("b8575c51b6512bdc6e0292462a0eb3ce")
     assert not other.is_spent("a") and other.spend("a")
     assert database(settings).actions(tenant="t") == []
+    for days in (399, 401):
+        clock.time = lambda days=days: 1798698785.5 + days * 86400
+        assert other.spend(str(days)) and spent.is_spent("a") == (days < 400)
 
 
 def test_spending_a_call_waits_for_the_disk(settings, monkeypatch):

@@ -1,6 +1,6 @@
 // A cell that has stopped for approval. sandroom/walls/isolate/approvals.py does the same.
 // The guest has only a promise for each call. The host holds the request, and runs exactly that.
-import { concat, fromBase64, toBase64, toHex } from "../bytes.js";
+import { concat, fromBase64, toBase64, toHex, toUtf8 } from "../bytes.js";
 import { isRecord, show } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 import { platform, sha256 } from "./platform.js";
@@ -8,6 +8,7 @@ import { fits, loads } from "./values.js";
 
 const MAX_HELD = 256;
 const MAX_HELD_BYTES = 1 << 20;
+const APPROVABLE_SECONDS = 365 * 86400; // of a saved call, so that the record that it ran can go
 const MAX_DEPTH = 24;
 const MAX_REASON = 1000;
 const RAN_ELSEWHERE = " Another copy of this isolate had it approved, so it may have run.";
@@ -45,7 +46,7 @@ function showArguments(values) {
 }
 
 export class HeldCall {
-  id = null; // covers the request, so that an answer fits no altered snapshot
+  id = null; // covers the request and the time, so that an answer fits no altered snapshot
   isCopied = false; // a snapshot or a fork has it too
 
   // Throws if the request is no call, or cannot be shown.
@@ -100,7 +101,7 @@ export function isSavedCell({ calls, last_number: last, gas }) {
 export class StoppedCell {
   static async of(calls, lastNumber, gas) {
     for (const call of calls) {
-      call.id ??= toHex(await sha256(concat([call.nonce, call.request]))).slice(0, 32);
+      call.id ??= toHex(await sha256(concat([call.nonce, toUtf8(`${Math.floor(call.time)} `), call.request]))).slice(0, 32);
     }
     return Object.assign(new StoppedCell(), { calls, lastNumber, gas });
   }
@@ -145,6 +146,11 @@ export class StoppedCell {
       if (functions.has(name)) continue;
       const message = `'${name.slice(0, 98)}' was approved, but is not granted.`;
       throw new SandroomError("not_found", message, "Pass it in functions.");
+    }
+    for (const { id, name, isCopied, time } of approved) {
+      if (!isCopied || Date.now() / 1000 - time <= APPROVABLE_SECONDS) continue;
+      const message = `Call ${id} to ${name} was saved, and is now over a year old.`;
+      throw new SandroomError("conflict", message, "A copy of this cell may have run it. Deny it, and run the code again.");
     }
     const spent = (await platform.spentCalls?.()) ?? spentInMemory;
     for (const call of approved) {

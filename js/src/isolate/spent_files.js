@@ -1,7 +1,7 @@
 // Under Node, the record that lets only one copy of a cell run each call: an empty file for each,
 // where sandroom/walls/isolate/approvals.py has it too.
 import { existsSync } from "node:fs";
-import { mkdir, open } from "node:fs/promises";
+import { mkdir, open, readdir, rm, stat, writeFile } from "node:fs/promises";
 import { homedir } from "node:os";
 import { join, resolve } from "node:path";
 import { SandroomError } from "../errors.js";
@@ -21,8 +21,23 @@ const folder = () => join(home(), "spent-calls-v1");
 
 export const isSpent = (id) => existsSync(join(folder(), id));
 
+const DAY = 86_400_000;
+const KEPT = 400 * DAY; // a call can be approved for a year, and clocks differ
+
+// Removes the records of calls that are too old to be approved, at most once a day.
+async function prune() {
+  const marker = join(folder(), ".pruned");
+  const age = async (path) => Date.now() - (await stat(path)).mtimeMs;
+  if (existsSync(marker) && Math.abs(await age(marker)) < DAY) return;
+  await writeFile(marker, "");
+  for (const name of await readdir(folder())) {
+    if ((await age(join(folder(), name))) > KEPT) await rm(join(folder(), name));
+  }
+}
+
 // Records a call's id, and says whether this was the first time.
 export async function spend(id) {
+  await prune().catch(() => {}); // there is no folder yet, or another process is pruning
   try {
     await mkdir(folder(), { recursive: true, mode: 0o700 });
     await (await open(join(folder(), id), "wx")).close();

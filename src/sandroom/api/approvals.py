@@ -18,6 +18,10 @@ from sandroom.api.specs import Function, checked
 
 MAX_HELD_BYTES = 1 << 20  # of the arguments of all the calls that wait in one room
 TOO_MANY = "Too many calls are waiting for approval, or their arguments exceed 1 MiB."
+# A saved call can be approved for a year. So the record that it ran can go after that, and a margin
+# for clocks that differ. js/src/isolate/approvals.js has the same two.
+APPROVABLE_SECONDS = 365 * 86400
+SPENT_KEPT_SECONDS = 400 * 86400
 _MAX_DEPTH = 24
 _MAX_REASON = 1000
 _LONG_INTEGER = 1024  # bits

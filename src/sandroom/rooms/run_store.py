@@ -122,9 +122,11 @@ class RunStore:
         return is_stored
 
     def _sweep(self) -> None:
-        store_works = True
+        store_works, has_found = True, False
         for folder in dead_runs(self._runs):
             store_works = self._clear(folder, asks_store=store_works)
+            has_found = True
+        if has_found:  # these read the whole home, so they run once however many processes died
             with logging_failure("Removing half-built caches"):
                 sweep_partial(Path(self._settings.home))
             with logging_failure("Removing unused layers"):

@@ -51,8 +51,9 @@ class Uploads:
         for file in (path, path.with_suffix(".part")):
             file.unlink(missing_ok=True)
 
-    def sweep(self) -> None:
-        for path in self._folder.glob("*/*"):
+    def sweep(self, tenant: str | None = None) -> None:
+        """Removes the expired uploads of one tenant, or of all."""
+        for path in self._folder.glob(f"{'*' if tenant is None else cache.digest(tenant)}/*"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - KEPT_FOR:
                     path.unlink()
@@ -83,7 +84,7 @@ class Uploads:
         path = self._path(tenant, op.upload)
         path.parent.mkdir(parents=True, exist_ok=True)
         if not op.offset:
-            self.sweep()
+            self.sweep(tenant)
         lock = locks.open(path.parent)
         try:
             locks.lock(lock)

@@ -72,7 +72,7 @@ class Keeper:
         self.claim: Callable[[str, StoredRoom], Awaitable[bool]] = _is_only_copy
         self.leaving: dict[str, SandroomError] = {}  # rooms that it must not take back, and why
         self._taking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._next_sweep: asyncio.TimerHandle | None = None
+        self._expiries: dict[str, asyncio.TimerHandle] = {}  # of rooms that it does not hold
 
     # Rooms that this process holds
 
@@ -141,7 +141,7 @@ class Keeper:
             await self._files_of(room).let_go(room)
 
         await room.change(work)
-        self._sweep_at(room.expires)
+        self._sweep_at(room.id, room.expires)
 
     # Kept rooms that it does not hold
 
@@ -242,6 +242,7 @@ class Keeper:
         identities.take_on(room, stored)
         room.stored = files = StoredFiles(self._parts, folder, stored)
         factory.register(room)
+        self._sweep_at(room.id, None)
 
         async def open_doors() -> None:
             try:
@@ -272,6 +273,7 @@ class Keeper:
             folder.stop_keeping()
             self._parts.records.remove(tenant, folder.id)
         folder.remove()
+        self._sweep_at(folder.id, None)
         if tenant and why:
             audit = Audit(self._journal, tenant, folder.id)
             audit.record_end("room.closed", reason=why.message, **used)
@@ -286,7 +288,7 @@ class Keeper:
             record = self._read(tenant, folder)
             assert record.kept
             if not _has_expired(record):
-                self._sweep_at(record.kept.expires)
+                self._sweep_at(folder.id, record.kept.expires)
             return _has_expired(record), expired(record.kept.lifetime or 0)
 
         if not (verdict()[0] and folder.try_lock()):
@@ -301,20 +303,22 @@ class Keeper:
 
     def sweep(self) -> None:
         """Removes expired rooms, and what dead processes left of rooms that were not kept."""
-        self.stop_sweeping()
         for folder in RoomFolder.all(self._settings):
-            with logging_failure(f"Cleaning up room {folder.id}"):
-                self._sweep_one(folder)
+            self._sweep_room(folder.id)
 
-    def _sweep_at(self, expires: float | None) -> None:
+    def _sweep_room(self, room_id: str) -> None:
+        self._sweep_at(room_id, None)
+        with logging_failure(f"Cleaning up room {room_id}"):
+            self._sweep_one(RoomFolder(self._settings, room_id))
+
+    def _sweep_at(self, room_id: str, expires: float | None) -> None:
+        """Replaces a room's timer. Each has its own, so that an expiry reads no other record."""
+        if timer := self._expiries.pop(room_id, None):
+            timer.cancel()
         if expires:
-            loop = asyncio.get_running_loop()
-            due = loop.time() + max(expires - time.time(), 0) + 1
-            if not self._next_sweep or due < self._next_sweep.when() - 1:
-                self.stop_sweeping()
-                self._next_sweep = loop.call_at(due, self.sweep)
+            delay, loop = max(expires - time.time(), 0) + 1, asyncio.get_running_loop()
+            self._expiries[room_id] = loop.call_later(delay, self._sweep_room, room_id)
 
     def stop_sweeping(self) -> None:
-        if self._next_sweep:
-            self._next_sweep.cancel()
-            self._next_sweep = None
+        while self._expiries:
+            self._expiries.popitem()[1].cancel()

@@ -24,6 +24,7 @@ from sandroom.walls.isolate import values
 from sandroom.walls.isolate.state import MAX_HELD, SavedCall, SavedCell
 
 _RAN_ELSEWHERE = " Another copy of this isolate had it approved, so it may have run."
+_PRUNED = ".pruned"  # its time is that of the last search for old records
 
 
 class SpentCalls(Protocol):
@@ -42,7 +43,19 @@ class SpentInHome:
     def _folder(self) -> Path:
         return Path(Settings.from_environment().home, "spent-calls-v1")
 
+    def _prune(self) -> None:
+        """Removes the records of calls that are too old to be approved, at most once a day."""
+        marker, now = self._folder / _PRUNED, time.time()
+        if marker.exists() and abs(now - marker.stat().st_mtime) < 86400:
+            return
+        marker.touch()
+        for record in self._folder.iterdir():
+            if record.stat().st_mtime < now - approvals.SPENT_KEPT_SECONDS:
+                record.unlink()
+
     def spend(self, call: str) -> bool:
+        with suppress(OSError):  # there is no folder yet, or another process is pruning
+            self._prune()
         try:
             self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
@@ -68,11 +81,12 @@ def read_request(request: bytes) -> tuple[str, list[Any]]:
 
 
 class HeldCall:
-    """A call that waits. Its id covers its request, so an answer fits no altered snapshot."""
+    """A call that waits. Its id covers its request and time, so no answer fits an altered one."""
 
     def __init__(self, saved: SavedCall, name: str, shown: dict[str, Any]) -> None:
         self.saved = saved
-        self.id = hashlib.sha256(saved.nonce + saved.request).hexdigest()[:32]
+        covered = saved.nonce + b"%d " % saved.time + saved.request
+        self.id = hashlib.sha256(covered).hexdigest()[:32]
         self.name = name
         self.shown = shown
         self.size = max(len(saved.request), approvals.size_of(shown))
@@ -156,6 +170,11 @@ class StoppedCell:
                 raise NotFoundError(
                     f"{call.name!r:.100} was approved, but is not granted.",
                     "Pass it in functions=.",
+                )
+            if call.is_copied and time.time() - call.saved.time > approvals.APPROVABLE_SECONDS:
+                raise ConflictError(
+                    f"Call {call.id} to {call.name} was saved, and is now over a year old.",
+                    "A copy of this cell may have run it. Deny it, and run the code again.",
                 )
         for call in approved:
             if call.is_copied and not spent.spend(call.id):
