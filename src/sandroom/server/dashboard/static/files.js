@@ -2,6 +2,7 @@
 import { h, show, escapeInvisible } from "./dom.js";
 import { count, plural, timestamp, size } from "./format.js";
 import { action, collect, showError, empty, errorBox, roomLink, table } from "./components.js";
+import { isAsleep } from "./rooms.js";
 import { ReadBudget, readWhole } from "./sandroom/client/files.js";
 import { joinPath, upload, uploadEvents } from "./uploads.js";
 
@@ -28,8 +29,7 @@ function decodeName(text) {
   }
 }
 
-// `latest` gives the room as it was last described.
-export function filesPanel(client, id, latest) {
+export function filesPanel(client, id) {
   const crumbs = h("div.crumbs.mono", { role: "navigation", "aria-label": "Path" });
   const body = h("div.listing.files", { tabindex: -1 });
   const footer = h("div.footer", { hidden: true });
@@ -175,9 +175,8 @@ export function filesPanel(client, id, latest) {
   }
 
   // `names` are those of the URL. With none, it shows what it showed last.
-  function open(signal, names) {
+  async function open(signal, names) {
     const path = names.length ? `/${names.filter(Boolean).map(decodeName).join("/")}` : shown;
-    const isBrowsing = path !== shown && !tools.hidden; // the last description may be from before
     if (path !== shown) {
       [shown, entries, mostRows, filter.value] = [path, null, ROWS_AT_FIRST, ""];
       if (body.contains(document.activeElement)) body.focus(); // the link is about to go
@@ -185,7 +184,9 @@ export function filesPanel(client, id, latest) {
     }
     signal.addEventListener("abort", () => loading?.abort());
     uploadEvents.addEventListener("end", () => tools.hidden || load(), { signal });
-    if (latest().state !== "sleeping" || isBrowsing) return load();
+    const mustAsk = await isAsleep(client, id, signal).catch(() => false); // `load` shows why not
+    if (signal.aborted) return;
+    if (!mustAsk) return load();
     tools.hidden = true;
     const wake = action("Wake it and browse", load, { class: "primary" });
     present(empty("This room is asleep.", "Reading its files wakes it.", wake));

@@ -2,6 +2,7 @@
 import { h } from "./dom.js";
 import { clip, size } from "./format.js";
 import { action, autoRefresh, collect, confirmRemoval, empty, table } from "./components.js";
+import { isAsleep } from "./rooms.js";
 
 export const SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 const COLUMNS = [
@@ -30,8 +31,8 @@ export const confirmEnd = (client, room, process) =>
     () => client.call("signal", { room, process: process.id }),
   );
 
-// `latest` gives the room as it was last described, and `attach` shows a process in the terminal.
-export function processesPanel(client, id, latest, attach) {
+// `attach` shows a process in the terminal.
+export function processesPanel(client, id, attach) {
   const element = h("div.listing");
 
   function row(process) {
@@ -59,7 +60,7 @@ export function processesPanel(client, id, latest, attach) {
   function open(signal) {
     let mayWake = false;
     autoRefresh(element, signal, async () => {
-      if (latest().state !== "sleeping") mayWake = false;
+      if (!(await isAsleep(client, id, signal))) mayWake = false;
       else if (!mayWake) {
         return empty(
           "This room is asleep.",

@@ -88,8 +88,8 @@ function workArea(client, signal, id, latest) {
   }
   const panels = {
     terminal,
-    files: filesPanel(client, id, latest),
-    processes: processesPanel(client, id, latest, attach),
+    files: filesPanel(client, id),
+    processes: processesPanel(client, id, attach),
     snapshots: snapshotsPanel(client, id, latest),
   };
   const links = h("nav.tabs", { "aria-label": "Room" });

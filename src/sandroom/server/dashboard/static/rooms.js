@@ -36,6 +36,10 @@ const DOOR_NAMES = new Map([
 export const nameOf = ({ id, labels }) =>
   clip(labels.name || (labels.kind === "database" && labels.engine) || id, 80);
 
+// Asked just before each call that could wake the room, since the page's description may be old.
+export const isAsleep = async (client, room, signal) =>
+  (await client.call("get_room", { room }, { signal })).state === "sleeping";
+
 export const whyClosed = ({ reason }) =>
   reason === "The room is closed." ? "It was told to close." : reason;
 

@@ -3,7 +3,7 @@
 import { h, show } from "./dom.js";
 import { action, autoRefresh, empty } from "./components.js";
 import { commandOf, confirmEnd, isRunning, listProcesses, SHELL } from "./processes.js";
-import { runsProcesses } from "./rooms.js";
+import { isAsleep, runsProcesses } from "./rooms.js";
 import { concat } from "./sandroom/bytes.js";
 import { openScreen } from "./screen.js";
 
@@ -172,7 +172,7 @@ export function terminalPanel(client, pageSignal, id, latest) {
     if (!runsProcesses(latest().enforced)) {
       return empty("An isolate has no shell.", "It runs JavaScript, and no programs.");
     }
-    if (latest().state === "sleeping") {
+    if (await isAsleep(client, id, signal)) {
       const button = sessionStorage.getItem(memory)
         ? action("Wake it and attach", wakeAndAttach, { class: "primary" })
         : action("Wake it and start a shell", start, { class: "primary" });
