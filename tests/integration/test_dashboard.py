@@ -223,9 +223,9 @@ def test_the_terminal(page, token, client, served):
         expect(rows).to_have_text(re.compile(r"^[^$]*\$\s*$"))
 
 
-@pytest.mark.backends("container", "gvisor")
-def test_a_terminal_outlives_its_page(page, token, client, backend):
-    room = Room(client=client, wall=backend)
+@pytest.mark.parametrize("wall", ["container", "gvisor"])
+def test_a_terminal_outlives_its_page(page, token, client, wall):
+    room = Room(client=client, wall=wall)
     sign_in(page, token, f"/#/rooms/{room.id}")
     press(page, "Start a shell")
     # The terminal answers this question once. Another answer would be read as the next line.
@@ -233,7 +233,7 @@ def test_a_terminal_outlives_its_page(page, token, client, backend):
         "job",
         r"""printf '\e[c'; read -rsd c; echo "asked$((1+1))"
         while read -r line; do echo "got <$line>"; [ "$line" = flood ] && break; done
-        until [ -e away ]; do sleep 0.05; done; seq 300000; touch done""",
+        until [ -e away ]; do sleep 0.05; done; seq -f %0100g 15000; echo last; touch done""",
     )
     enter(page, "kept=$((6*7)); bash job", "asked2")
     page.reload()
@@ -243,9 +243,9 @@ def test_a_terminal_outlives_its_page(page, token, client, backend):
     follow(page, "Rooms")
     shows(page, "Rooms", within="h1")
     room.write_file("away", "")
-    eventually(lambda: room.exec("test -e done").ok)  # though nobody reads its 2 MB
+    eventually(lambda: room.exec("test -e done").ok)  # though nobody reads its output
     follow(page, room.id)
-    shows(page, "300000", within=".xterm-rows")
+    shows(page, "15000last", within=".xterm-rows")
     enter(page, "echo x${kept}x", "x42x")
 
     page.evaluate("sessionStorage.clear()")  # as in a new tab
@@ -423,8 +423,19 @@ def test_through_a_gateway_with_tls_and_a_name_for_each_preview(page, tmp_path):
         press(page, "Close")
         press(page, "Close room")
         shows(page, "No rooms are open")
+        page.goto(room_page)
+        shows(page, "This room is closed", "port.expose")
         page.goto(url)
         shows(page, "There is no such preview", "may have closed")
+
+
+def test_a_room_that_this_server_never_held_has_a_page(page, served):
+    with Room(wall="isolate", labels={"name": "earlier"}) as room:
+        room.run("6 * 7")
+    assert room.events(type="room.closed")
+    sign_in(page, served.token("local"), f"/#/rooms/{room.id}")
+    shows(page, "earlier", within="h1")
+    shows(page, "This room is closed", "6 * 7", "left no snapshots")
 
 
 def test_a_rooms_snapshots_and_its_page_once_closed(page, token, client):
