@@ -149,7 +149,11 @@ SCRIPTS = {
         assert.ok((await room.usage()).awakeSeconds > 0);
         assert.equal((await room.events())[0].type, "room.created");
         const newest = () => room.events({ type: "room", limit: 1 });
-        await eventually(async () => (await newest())[0].type === "room.closed");""",
+        await eventually(async () => (await newest())[0].type === "room.closed");
+        const [closed, ...older] = await client.closedRooms({ text: room.id, limit: 1 });
+        assert.deepEqual([closed.id, older], [room.id, []]);
+        const found = await client.events({ text: room.id, newestFirst: true });
+        assert.equal(found[0].type, "room.closed");""",
     "restore and keep": """
         const room = await client.createRoom({ keep: true, functions: { f: () => 1 } });
         const before = await room.snapshot();

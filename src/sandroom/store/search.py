@@ -88,11 +88,10 @@ def _first(count: int, steps: Iterator[list[T]]) -> Iterator[list[T]]:
         count -= len(found)
 
 
-def _only_room_named(store: Sql, tenant: str, name: str) -> str | None:
+def _two_rooms_named(store: Sql, tenant: str, name: str) -> list[str]:
     with store.transaction(writes=False) as sql:
         query = "SELECT room FROM room_labels WHERE tenant = ? AND name = ? LIMIT 2"
-        rooms = sql.execute(query, [tenant, name]).fetchall()
-    return str(rooms[0][0]) if len(rooms) == 1 else None
+        return [room for (room,) in sql.execute(query, [tenant, name])]
 
 
 def events(store: Sql, tenant: str, op: ListEvents) -> Iterator[list[Event]]:
@@ -103,9 +102,12 @@ def events(store: Sql, tenant: str, op: ListEvents) -> Iterator[list[Event]]:
 
     room = op.room
     condition, values = _may_contain(op.text, ["detail", "type", "room", _NAME])
-    if op.room_name is not None:
+    if op.room_name:
         condition, values = f"{condition} AND {_NAME} = ?", [*values, op.room_name]
-        room = _only_room_named(store, tenant, op.room_name) if room is None else room
+        if not (named := _two_rooms_named(store, tenant, op.room_name)):
+            return
+        if room is None and len(named) == 1:  # so that room's index can serve the search
+            room = named[0]
     wanted = op.first if op.limit is None else op.limit
     slices = Slices(
         tenant,
