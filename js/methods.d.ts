@@ -1731,7 +1731,7 @@ export interface Cell {
    */
   stderr_bytes?: Uint8Array;
   truncated: boolean;
-  stopped_by: ("approval" | "disk" | "gas" | "memory" | "timeout") | null;
+  stopped_by: ("approval" | "disk" | "gas" | "host_memory" | "memory" | "timeout") | null;
   seconds: number;
   denials: Denial[];
   value: unknown;
@@ -1838,7 +1838,7 @@ export interface Result {
    */
   stderr_bytes?: Uint8Array;
   truncated: boolean;
-  stopped_by: ("approval" | "disk" | "gas" | "memory" | "timeout") | null;
+  stopped_by: ("approval" | "disk" | "gas" | "host_memory" | "memory" | "timeout") | null;
   seconds: number;
   denials: Denial[];
   stdout: string;
@@ -1957,7 +1957,7 @@ export interface AgentResult {
   events: AgentEvent[];
   truncated: boolean;
   conversation: string | null;
-  stopped_by: ("approval" | "disk" | "gas" | "memory" | "timeout") | null;
+  stopped_by: ("approval" | "disk" | "gas" | "host_memory" | "memory" | "timeout") | null;
   seconds: number;
 }
 /**

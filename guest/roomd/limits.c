@@ -2,7 +2,6 @@
  *
  * The host limits all of that kernel's memory, and can only kill it as a whole. So that a room
  * survives a command that takes too much, roomd kills the largest process first. */
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
@@ -35,18 +34,6 @@ void set_memory_limit(long long bytes) {
     baseline = bytes ? unavailable_memory() : 0;
 }
 
-static pid_t largest_process(void) {
-    long most = 0, pages;
-    pid_t largest = 0;
-    DIR *processes = list_processes();
-    for (pid_t pid; (pid = next_id(processes));) {
-        if (sscanf(read_proc("%d/statm", pid), "%*d %ld", &pages) != 1 || pages <= most) continue;
-        most = pages;
-        largest = pid;
-    }
-    return largest;
-}
-
 static long long disk_bytes(const struct statvfs *disk) {
     return (long long)((disk->f_blocks - disk->f_bfree) * disk->f_frsize);
 }
@@ -70,7 +57,6 @@ long long used_in_guest(void) {
 
 static void check_memory(const struct sysinfo *memory, const struct statvfs *disk, long long now) {
     static long long used_before;
-    static pid_t last_victim;
     /* Files that are not on disk are in memory too, but the disk limit is what bounds them. */
     long long files = disk_bytes(disk) + (long long)(disk->f_files - disk->f_ffree) * INODE_COST;
     long long allowed = memory_limit + baseline + files;
@@ -79,12 +65,9 @@ static void check_memory(const struct sysinfo *memory, const struct statvfs *dis
     else interval = interval < IDLE_MS ? interval + interval / 8 : IDLE_MS;
     used_before = used;
     due = now + interval;
-    pid_t victim = memory_limit && used > allowed && unavailable_memory() > allowed ? largest_process() : 0;
-    if (!victim) return;
+    if (!memory_limit || used <= allowed || unavailable_memory() <= allowed || !largest_process()) return;
     send_word(0, OOM_KILLED, 0);
-    kill(victim, SIGKILL);
-    if (victim == last_victim) signal_debuggers(victim, SIGKILL); /* one is keeping it from its end */
-    last_victim = victim;
+    kill_largest_process();
     due = now + GRACE_MS; /* for its memory to be freed */
 }
 

@@ -28,23 +28,6 @@ __attribute__((constructor)) static void read_own_ids(void) {
     own_gid = getgid();
 }
 
-static int oom_score;
-static char own_score[8];
-
-/* The file may be opened only while roomd is dumpable. A template has no /proc, and so no such file. */
-void open_oom_score(void) {
-    oom_score = open("/proc/self/oom_score_adj", O_RDWR | O_CLOEXEC);
-    if (oom_score >= 0 && read(oom_score, own_score, sizeof own_score - 1) < 1) close_slot(&oom_score);
-}
-
-/* The child inherits its score. To write that itself it would have to be dumpable, and could then be traced. */
-pid_t fork_child(void) {
-    if (oom_score >= 0 && write(oom_score, "1000", 4) < 0) return -1;
-    pid_t child = fork();
-    if (child && oom_score >= 0 && write(oom_score, own_score, strlen(own_score)) < 0) _exit(EXIT_FAILED);
-    return child;
-}
-
 static _Noreturn void child_failed(const char *what, int exit_code) {
     dprintf(2, "sandroom: %s: %s\n", what, exit_code == 127 ? "command not found" : strerror(errno));
     _exit(exit_code);

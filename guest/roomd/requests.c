@@ -73,6 +73,8 @@ void handle_frame(const struct frame *frame) {
     case SOCKET: return send_socket(frame);
     case LOOKUP: return answer_query(frame);
     case SIGNAL: return send_signal(frame, stream);
+    case OOM_SCORE: return set_oom_scores(frame_word(frame, 0), frame_word(frame, 1));
+    case KILL_LARGEST: return kill_largest_process();
     }
     if (!stream) return; /* it ended while this frame was on its way */
     switch (frame->kind) {

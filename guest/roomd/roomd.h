@@ -66,10 +66,15 @@ bool wants_output(const struct stream *stream);
 /* renew.c */
 void renew_pipes(struct stream *stream);
 
-/* process.c */
+/* oom.c */
 void open_oom_score(void);
 /* Forks a child that the kernel will kill before roomd when memory runs out. */
 pid_t fork_child(void);
+pid_t largest_process(void);
+void kill_largest_process(void);
+void set_oom_scores(uint32_t score, uint32_t pages_per_point);
+
+/* process.c */
 bool open_output_pipes(uid_t uid, int reading[2], int writing[2]);
 /* These two return 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);

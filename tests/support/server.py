@@ -43,11 +43,11 @@ def new_token(tenant=None, scopes=SCOPES, home=None, **policy):
 class Served(ExitStack):
     """`sandroom serve`, or a node or gateway. Its clients are closed with it."""
 
-    def __init__(self, *flags, port=None, env=None, role="serve"):
+    def __init__(self, *flags, port=None, env=None, role="serve", prefix=()):
         super().__init__()
         self.port = port or unused_port()
         self._log = self.enter_context(tempfile.NamedTemporaryFile("w+"))  # noqa: SIM115
-        command = [sys.executable, "-m", "sandroom", role, "--port", self.port, *flags]
+        command = [*prefix, sys.executable, "-m", "sandroom", role, "--port", self.port, *flags]
         if role != "gateway" and "--save" not in flags:  # the next test's server would get them
             command += ["--save", 0]
         env = {name: str(value) for name, value in (env or {}).items()}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-StoppedBy = Literal["timeout", "memory", "disk", "gas", "approval"]
+StoppedBy = Literal["timeout", "memory", "host_memory", "disk", "gas", "approval"]
 State = Literal["running", "sleeping", "closed"]
 FileType = Literal["file", "directory", "symlink", "other"]
 FileEventType = Literal["created", "modified", "deleted", "moved", "attributes"]
@@ -35,6 +35,13 @@ def describe_denials(denials: Sequence[Denial]) -> str:
             "Network(allow=[...]). --registries or registries=True opens the package indexes.\n"
         )
     return "".join(lines)
+
+
+def describe_stop(stopped_by: StoppedBy) -> str:
+    """Completes "It was stopped ..."."""
+    if stopped_by == "host_memory":
+        return "because the host ran out of memory, and not by a limit of its own"
+    return f"by limits.{stopped_by}"
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from msgspec.structs import asdict, replace
 
+from sandroom.api.errors import SandroomError
 from sandroom.api.limits import Limits
 from sandroom.api.results import Result, describe_denials
 from sandroom.api.stacks import SERVICE_LIMITS
@@ -66,9 +67,20 @@ def notes_for_model(result: Result) -> str:
     A timeout is left out, because each framework has its own way to report one.
     """
     notes = describe_denials(result.denials)
-    if result.stopped_by not in (None, "timeout"):
+    if result.stopped_by == "host_memory":
+        notes += "sandroom: The host ran out of memory and stopped the command. Try it again.\n"
+    elif result.stopped_by not in (None, "timeout"):
         notes += f"sandroom: The command was stopped at the room's {result.stopped_by} limit.\n"
     return notes
+
+
+def raise_if_host_failed(result: Result) -> None:
+    """An eval must record the host's lack of memory as an error, and not as the model's failure."""
+    if result.stopped_by == "host_memory":
+        raise SandroomError(
+            "The host ran out of memory, and stopped a command that was within its room's limit.",
+            "Run fewer tasks at once, or give the host more memory.",
+        )
 
 
 def with_notes(output: str, result: Result) -> str:

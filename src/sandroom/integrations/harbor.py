@@ -30,7 +30,12 @@ from sandroom.api.operations.images import GetImage
 from sandroom.api.results import FileInfo
 from sandroom.api.specs import Network
 from sandroom.integrations import harbor_files, harbor_network
-from sandroom.integrations.common import eval_options, notes_for_model, stack_options
+from sandroom.integrations.common import (
+    eval_options,
+    notes_for_model,
+    raise_if_host_failed,
+    stack_options,
+)
 from sandroom.sdk.compose.reader import read_project
 from sandroom.sdk.compose.service_images import ServiceImages
 from sandroom.sdk.handles.async_compose import AsyncCompose
@@ -267,6 +272,7 @@ class RoomEnvironment(BaseEnvironment):
             )
         except (FileError, InvalidRequestError) as error:  # Docker reports these as results too
             return ExecResult(stdout="", stderr=str(error), return_code=_CANNOT_EXECUTE)
+        raise_if_host_failed(result)
         if notes := notes_for_model(result):
             self.logger.debug(notes.strip())
         if result.truncated:

@@ -41,7 +41,12 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Denial
 from sandroom.api.settings import Settings, printable
 from sandroom.integrations import inspect_config
-from sandroom.integrations.common import eval_options, stack_options, with_notes
+from sandroom.integrations.common import (
+    eval_options,
+    raise_if_host_failed,
+    stack_options,
+    with_notes,
+)
 from sandroom.sdk.handles.async_compose import AsyncCompose
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.handles.room_options import RoomOptions
@@ -271,6 +276,7 @@ class RoomEnvironment(SandboxEnvironment):
                 )
         except InvalidRequestError as error:  # a model's mistake must not end its sample
             return ExecResult(False, _CANNOT_EXECUTE, "", str(error))
+        raise_if_host_failed(result)
         stderr = with_notes(result.stderr, result)
         for refused in result.denials:
             self._report(refused)

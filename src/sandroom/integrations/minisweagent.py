@@ -21,7 +21,12 @@ from sandroom.api.errors import FileError, InvalidRequestError, SpawnError
 from sandroom.api.limits import Limits
 from sandroom.api.specs import WORKSPACE
 from sandroom.api.threads import start_thread
-from sandroom.integrations.common import eval_options, merge_stderr, with_notes
+from sandroom.integrations.common import (
+    eval_options,
+    merge_stderr,
+    raise_if_host_failed,
+    with_notes,
+)
 from sandroom.integrations.images import stored_or_pulled
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.room_options import RoomOptions
@@ -174,6 +179,7 @@ class RoomEnvironment:
             )
         except (InvalidRequestError, FileError, SpawnError) as error:  # the model can cause these
             return _failure(error)
+        raise_if_host_failed(result)
         output = result.stdout + result.stderr
         shown = with_notes(output, result)
         if result.stopped_by == "timeout":

@@ -1,4 +1,4 @@
-"""Cgroups for rooms, on v1 or v2, inside whatever this process may manage."""
+"""Cgroups for rooms, on v1 or v2, and the memory that those above them have left."""
 
 import errno
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,6 +15,9 @@ CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD = 100_000  # microseconds
 _MAX_PIDS = 1 << 22
 _LEAF = "sandroom.host"  # where this process goes to leave its own v2 cgroup empty
+_ROOM_KERNEL_MEMORY = 1 << 20  # for its namespaces, mounts and page tables
+NO_LIMIT = 1 << 62
+FASTEST_GROWTH = 8e9  # bytes a second
 
 
 def _write(path: str | Path, value: object) -> None:
@@ -30,6 +34,12 @@ def _read(path: str | Path) -> str:
         return os.read(fd, 1 << 16).decode()
     finally:
         os.close(fd)
+
+
+def _read_numbers(path: str) -> dict[str, int]:
+    """Reads a file with a name and a number on each line, such as memory.stat or meminfo."""
+    rows = map(str.split, _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows}
 
 
 class Location(Struct, frozen=True):
@@ -94,6 +104,9 @@ def _v2_parents(candidates: Iterable[Path], wanted: list[str]) -> dict[str, Loca
             if members == [str(os.getpid())] and not _is_undelegated_service(folder):
                 (folder / _LEAF).mkdir(exist_ok=True)
                 _write(folder / _LEAF / "cgroup.procs", 0)
+                # Kubernetes turns this on, and then one killed process takes all others with it.
+                with suppress(OSError):
+                    _write(folder / "memory.oom.group", 0)
             elif members:
                 continue
             elif not (folder / _LEAF).exists():
@@ -233,11 +246,122 @@ class Cgroup:
                 return int(_read(f"{location.folder}/cpu.stat").split()[1]) / 1e6
         return None
 
-    def memory_kills(self) -> int:
+    def memory_kills(self) -> tuple[int, int]:
+        """Counts the kernel's kills in it, and the times that its own limit was reached.
+
+        A kill without the second was for a limit further up, or for the machine's memory.
+        """
         location = self.locations["memory"]
-        name = "memory.events" if location.version == 2 else "memory.oom_control"
-        words = _read(f"{location.folder}/{name}").split()
-        return int(words[words.index("oom_kill") + 1])
+        if location.version == 2:
+            events = _read_numbers(f"{location.folder}/memory.events")
+            return events["oom_kill"], events["oom"]
+        try:  # the kernel charges this counter first
+            failures = _read(f"{location.folder}/memory.memsw.failcnt")
+        except FileNotFoundError:
+            failures = _read(f"{location.folder}/memory.failcnt")
+        return _read_numbers(f"{location.folder}/memory.oom_control")["oom_kill"], int(failures)
+
+
+def own_memory_cgroup() -> Location | None:
+    """Returns the nearest cgroup that counts this process's memory, whoever may manage it."""
+    with suppress(OSError):
+        own = _read_own_cgroups()
+        if "memory" in own:
+            return Location(str(own["memory"][1]), 1)
+        for folder in (own[""][1], *own[""][1].parents) if "" in own else ():
+            if (folder / "memory.current").exists():
+                return Location(str(folder), 2)
+    return None
+
+
+def kills_directly_in(location: Location) -> int:
+    name = "memory.events.local" if location.version == 2 else "memory.oom_control"
+    with suppress(OSError):
+        return _read_numbers(f"{location.folder}/{name}")["oom_kill"]
+    return 0
+
+
+def held_memory(location: Location, rooms: int) -> int:
+    """Returns what a cgroup with so many rooms uses, less the caches that the kernel can drop."""
+    folder = location.folder
+    stat = _read_numbers(f"{folder}/memory.stat")
+    if location.version == 2:
+        used = int(_read(f"{folder}/memory.current"))
+        cache = stat["active_file"] + stat["inactive_file"] + stat.get("slab_reclaimable", 0)
+        return max(used - cache, 0)
+    used = int(_read(f"{folder}/memory.usage_in_bytes"))
+    cache = stat["total_active_file"] + stat["total_inactive_file"]
+    with suppress(FileNotFoundError):  # v1 does not say how much of this is cache
+        kernel = int(_read(f"{folder}/memory.kmem.usage_in_bytes"))
+        cache += max(kernel - rooms * _ROOM_KERNEL_MEMORY, 0)
+    return max(used - cache, 0)
+
+
+def memory_limits(innermost: Location) -> dict[Location, int]:
+    """Finds the limits on a cgroup and on its ancestors. An unlimited one is left out."""
+    start, limits = Path(innermost.folder), {}
+    folders = [*takewhile(lambda f: (f / "cgroup.procs").exists(), (start, *start.parents))]
+    names = ["memory.limit_in_bytes"] if innermost.version == 1 else ["memory.max", "memory.high"]
+    for folder in folders:
+        with suppress(OSError):  # v2's root has no such files
+            sizes = [_read(folder / name).strip() for name in names]
+            is_top = folder == folders[-1] and not (folder / "release_agent").exists()
+            if is_top and innermost.version == 1:  # of a container, which cannot see those above
+                stat = _read_numbers(f"{folder}/memory.stat")
+                sizes.append(str(stat["hierarchical_memory_limit"]))
+            size = min((int(size) for size in sizes if size != "max"), default=NO_LIMIT)
+            if size < NO_LIMIT:
+                limits[Location(str(folder), innermost.version)] = size
+    return limits
+
+
+class MemoryReading(NamedTuple):
+    """The size of the host, which may be a cgroup's limit, and how much more can be taken."""
+
+    total: int
+    headroom: int
+
+    @property
+    def reserve(self) -> int:
+        """The headroom that a server keeps, so that it has the time and the memory to act."""
+        return min(max(self.total // 32, 32 << 20), 512 << 20, self.total // 8)
+
+
+def read_machine_memory(proc: str = "/proc") -> MemoryReading:
+    """Free swap counts as headroom, and so does the ZFS cache, which MemAvailable leaves out."""
+    sizes = _read_numbers(f"{proc}/meminfo")
+    headroom = (sizes["MemAvailable:"] + sizes["SwapFree:"]) << 10
+    with suppress(OSError):
+        rows = map(str.split, _read(f"{proc}/spl/kstat/zfs/arcstats").splitlines())
+        cache = {row[0]: int(row[2]) for row in rows if row[0] in ("size", "c_min")}
+        headroom += max(cache["size"] - cache["c_min"], 0)
+    return MemoryReading(sizes["MemTotal:"] << 10, headroom)
+
+
+class MemoryGauge:
+    """Reads how much more memory a cgroup's processes can take. Any thread may use it."""
+
+    def __init__(self, innermost: Location | None) -> None:
+        self._innermost = innermost
+        self._limits: dict[Location, int] = {}
+        self._last = MemoryReading(0, 0)
+        self._limits_expire = self._last_expires = 0.0
+
+    def read(self, rooms: int) -> MemoryReading:
+        now, least = time.monotonic(), read_machine_memory()
+        if self._innermost and now >= self._limits_expire:  # they can change at any time
+            self._limits, self._limits_expire = memory_limits(self._innermost), now + 1
+        for location, size in self._limits.items():
+            with suppress(OSError):
+                left = size - held_memory(location, rooms)
+                least = MemoryReading(min(size, least.total), min(left, least.headroom))
+        self._last = least
+        self._last_expires = now + min((least.headroom - 2 * least.reserve) / FASTEST_GROWTH, 1)
+        return least
+
+    def recent(self, rooms: int) -> MemoryReading:
+        """Gives the last reading, unless memory could have become short since then."""
+        return self._last if time.monotonic() < self._last_expires else self.read(rooms)
 
 
 def remove_cgroups(folders: Iterable[str], timeout: float = 0) -> bool:

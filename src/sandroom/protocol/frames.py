@@ -17,6 +17,7 @@ WINDOW = 512 << 10  # bytes that either side may send on a stream before it gets
 # The kinds of frame that the host sends. roomd sends CREDIT, SYNC, SOCKET and PROBE too.
 SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL = range(1, 7)
 RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO, PROBE = range(7, 15)
+OOM_SCORE, KILL_LARGEST = 15, 16  # see guest/roomd/oom.c
 # The kinds that only roomd sends.
 HELLO, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED = range(64, 72)
 LOOKUP = 96  # both ways: see guest/roomd/resolver.c

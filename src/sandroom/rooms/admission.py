@@ -1,12 +1,31 @@
-"""Keeps the number of rooms under the caps. A request that does not fit may wait in a queue."""
+"""Keeps rooms under the caps, and within the host's memory. One that does not fit may wait."""
 
 import asyncio
+import sys
+import time
 from collections import Counter
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property, partial
+from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
 
 from sandroom.api.errors import ForbiddenError, InvalidRequestError, TooManyRoomsError
 from sandroom.api.tenants import ASK_OPERATOR, TenantPolicy
+from sandroom.api.units import format_size
+from sandroom.linux.cgroups import Location, MemoryGauge, MemoryReading, own_memory_cgroup
+
+if TYPE_CHECKING:
+    from sandroom.rooms.identity import RoomIdentity
+    from sandroom.rooms.memory_arbiter import MemoryArbiter
+    from sandroom.rooms.pool import Pools
+    from sandroom.rooms.room import LiveRoom
+    from sandroom.walls.drivers import Drivers
+
+_MEMORY_POLL_INTERVAL = 0.05
+_EMBEDDED_FLOOR = 32 << 20
+_EMBEDDED_QUEUE = TenantPolicy(queue=10**9)
+_UNKNOWN = MemoryReading(1 << 60, 1 << 60)  # off Linux, where only isolates run
 
 
 class _Waiter(NamedTuple):
@@ -105,3 +124,116 @@ class Admission:
                 self.waiting.remove(waiter)
                 self._count(waiter.tenant, waiter.rooms)
                 waiter.admitted.set_result(None)
+
+
+class MemoryAdmission:
+    """Lets an instance start only while the host has the memory for it.
+
+    It goes by what is really in use. Limits would add up to far more than idle rooms ever take.
+    """
+
+    def __init__(self, drivers: "Drivers", pools: "Pools") -> None:
+        self.rooms: set[LiveRoom] = set()
+        self.queued: Counter[str] = Counter()  # the starts that wait, by tenant
+        self.wanted: Counter[str] = Counter()  # the bytes that those wait for
+        self.reclaimed: Counter[str] = Counter()  # the processes and rooms that were ended
+        self._drivers = drivers
+        self._pools = pools
+        self._starting = 0  # bytes that were granted, and may not show in a reading yet
+        self._rooms_gauge: MemoryGauge | None = None
+        self._arbiter: MemoryArbiter | None = None
+
+    @cached_property
+    def _own_gauge(self) -> MemoryGauge:
+        return MemoryGauge(own_memory_cgroup())
+
+    @property
+    def gauge(self) -> MemoryGauge:
+        """On cgroup v2, rooms can be beside this process's cgroup, and so under other limits."""
+        driver = self._drivers.base_if_prepared()
+        if not self._rooms_gauge and driver and (parent := driver.memory_cgroup):
+            above = Location(str(PurePath(parent.folder).parent), parent.version)
+            self._rooms_gauge = MemoryGauge(above)
+        return self._rooms_gauge or self._own_gauge
+
+    def read(self) -> MemoryReading:
+        return self.gauge.recent(len(self.rooms)) if sys.platform == "linux" else _UNKNOWN
+
+    @staticmethod
+    def _floor(room: "RoomIdentity", reading: MemoryReading) -> int:
+        """The headroom that nothing may take. Only a server has others to keep it for."""
+        half = reading.reserve // 2
+        return half if room.policy else min(half, _EMBEDDED_FLOOR)
+
+    def is_process_short(self, room: "RoomIdentity") -> bool:
+        """Whether this process itself must not grow for the room. Any thread may call it."""
+        reading = self._own_gauge.recent(len(self.rooms)) if sys.platform == "linux" else _UNKNOWN
+        return reading.headroom < self._floor(room, reading)
+
+    def _fits(self, room: "RoomIdentity", size: int, reading: MemoryReading) -> bool:
+        left = reading.headroom - self._starting - size
+        if left >= 2 * reading.reserve:
+            return True
+        if room.policy and self._arbiter and self._arbiter.is_among_largest(room.tenant, size):
+            return False
+        return left >= self._floor(room, reading)
+
+    async def drop_spares(self) -> None:
+        await self._pools.drop(lambda _: True)
+
+    async def wait_for(self, room: "RoomIdentity", size: int) -> None:
+        """Waits until the host can spare so many bytes, or raises TooManyRoomsError."""
+        reading = self.read()
+        if reading.headroom - self._starting - size >= 2 * reading.reserve:
+            return
+        await self.drop_spares()  # which also keeps the pool from filling again
+        policy, tenant = room.policy or _EMBEDDED_QUEUE, room.tenant
+        may_wait = self.queued[tenant] < policy.queue
+        give_up_at = time.monotonic() + (policy.queue_seconds if may_wait else 0)
+        self.queued += {tenant: 1}
+        self.wanted += {tenant: size}
+        try:
+            while not self._fits(room, size, reading := self.read()):
+                if time.monotonic() >= give_up_at:
+                    raise _no_memory_error(room, reading)
+                await asyncio.sleep(_MEMORY_POLL_INTERVAL)
+        finally:
+            self.queued -= {tenant: 1}
+            self.wanted -= {tenant: size}
+
+    @asynccontextmanager
+    async def admit(self, room: "RoomIdentity", size: int) -> AsyncIterator[None]:
+        """Sets memory aside for the block, which starts an instance of about that size."""
+        await self.wait_for(room, size)
+        self._starting += size
+        try:
+            yield
+        finally:
+            self._starting -= size
+
+    def add(self, room: "LiveRoom") -> None:
+        """Counts a new instance until it is gone. A server's first one starts the arbiter."""
+        room.host_memory = self
+        self.rooms.add(room)
+        room.when_gone(partial(self.rooms.discard, room))
+        if room.identity.policy and sys.platform == "linux":
+            if not self._arbiter:
+                from sandroom.rooms.memory_arbiter import MemoryArbiter
+
+                self._arbiter = MemoryArbiter(self, self._drivers)
+            self._arbiter.wake()
+
+    async def close(self) -> None:
+        if self._arbiter:
+            await self._arbiter.close()
+
+
+def _no_memory_error(room: "RoomIdentity", reading: MemoryReading) -> TooManyRoomsError:
+    message = "The host has too little free memory to start or wake a room"
+    if room.policy:  # the figures would show a tenant what others use
+        return TooManyRoomsError(f"{message}.", "Close a room, or try again shortly.")
+    left, total = format_size(max(reading.headroom, 0)), format_size(reading.total)
+    return TooManyRoomsError(
+        f"{message}: {left} of {total}.",
+        "Close a room, or raise the memory limit of this process's container or cgroup.",
+    )

@@ -14,7 +14,7 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ImageError, InvalidRequestError, WaitTimeoutError
 from sandroom.api.images import HealthCheck, ImageConfig
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import Result
+from sandroom.api.results import Result, describe_stop
 from sandroom.api.settings import printable
 from sandroom.images.health import HealthSchedule, probe_command
 from sandroom.images.signals import signal_number
@@ -88,7 +88,7 @@ def _failure(room: LinuxRoom, process: SpawnedProcess, cause: str, hint: str) ->
 def ending(result: Result) -> str:
     """Completes "The command ..."."""
     if result.stopped_by:
-        return f"was stopped by limits.{result.stopped_by}"
+        return f"was stopped {describe_stop(result.stopped_by)}"
     return f"exited with code {result.exit_code}"
 
 

@@ -23,6 +23,10 @@ class GuestRoom(LinuxRoom):
         await self.instance.suspend_to_disk(self.count_memory)
         self.audit.record_end("room.shelved")
 
+    async def until_it_can_wake(self) -> None:
+        if size := self.instance.memory_to_wake():
+            await self.host_memory.wait_for(self.identity, size)
+
     def on_idle(self) -> None:
         self.identity.sleep()
         if self.idles_on_disk and not (self.config.mounts or self.config.volumes):

@@ -22,6 +22,7 @@ from sandroom.walls.driver import Instance
 if TYPE_CHECKING:
     from sandroom.api.retries import UnknownCalls
     from sandroom.api.stored_rooms import AgentState, DatabaseState
+    from sandroom.api.tenants import TenantPolicy
     from sandroom.network.egress import Egress
     from sandroom.rooms.approvals import Approvals
 
@@ -53,6 +54,7 @@ class RoomIdentity(ABC):
     """
 
     enforced: Enforced  # from when its first instance has started
+    policy: "TenantPolicy | None"  # on a server
 
     def __init__(self, record: RoomRecord, reporting: Reporting, generation: int = 0) -> None:
         """`generation` counts the processes that have held the room before this one."""

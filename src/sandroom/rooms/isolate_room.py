@@ -1,6 +1,7 @@
 """A room behind the isolate wall, which runs one cell at a time."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,12 +21,15 @@ from sandroom.rooms.room import LiveRoom
 from sandroom.walls.driver import Driver
 from sandroom.walls.isolate import snapshots
 from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
+from sandroom.walls.isolate.machine import Meter
 from sandroom.walls.isolate.run import Run
 
 if TYPE_CHECKING:
     from sandroom.walls.isolate.approvals import SpentCalls
 
 R = TypeVar("R")
+_SMALL = 4 << 20  # an isolate that holds less never waits for the host's memory
+_MEMORY_WAIT, _MEMORY_POLL_INTERVAL = 3, 0.005
 
 
 def _declaration(op: ops.RunCell) -> str:
@@ -146,12 +150,13 @@ class IsolateRoom(LiveRoom):
             run = self.runtime.prepare(
                 timeout, emit and (lambda *piece: self._loop.call_soon_threadsafe(emit, *piece))
             )
+            run.meter.on_host_call = partial(self._wait_for_memory, run.meter)
             task = self._begin(partial(work, run))
         except BaseException:
             self._cell_lock.release()
             raise
         self._is_running = True
-        task.add_done_callback(self._on_cell_done)
+        task.add_done_callback(partial(self._on_cell_done, run.meter))
         denials = self.audit.denials.count
         try:
             cell = await self._finish(task)
@@ -161,7 +166,24 @@ class IsolateRoom(LiveRoom):
         pending = self._with_room(cell.pending)
         return replace(cell, denials=self.audit.denials.since(denials), pending=pending)
 
-    def _on_cell_done(self, _: object) -> None:
+    def _wait_for_memory(self, meter: Meter, size: int) -> None:
+        """Holds the cell's thread while the host is short of memory, and stops it if that lasts.
+
+        The kernel could end an isolate only by killing this whole process.
+        """
+        self.runtime.memory = size
+        if sum(self.runtime.held_memory()) < _SMALL:
+            return
+        give_up_at = time.monotonic() + _MEMORY_WAIT
+        while self.host_memory.is_process_short(self.identity) and not meter.check():
+            if time.monotonic() < give_up_at:
+                time.sleep(_MEMORY_POLL_INTERVAL)
+            else:
+                meter.stop = "host_memory"
+                self._loop.call_soon_threadsafe(self.report_reclaimed, "process")
+
+    def _on_cell_done(self, meter: Meter, _: object) -> None:
+        meter.on_host_call = None  # it refers to the meter and to the room
         self._is_running = False
         self._cell_lock.release()
         self.note_pending()

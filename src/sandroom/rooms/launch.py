@@ -6,12 +6,15 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import UnsupportedError, WallUnavailableError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.images.apt_layer import apt_layer, has_dpkg
 from sandroom.linux.host import machine_memory
+from sandroom.rooms.admission import MemoryAdmission
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
     from sandroom.rooms.packages import OpenInternal
     from sandroom.rooms.snapshots.checkpoints import Checkpoints, RestoreSource
     from sandroom.rooms.snapshots.layers import Layers
+
+# About what a new instance takes of the host's memory, without and with a kernel of its own.
+_NEW_ROOM, _NEW_KERNEL = 2 << 20, 32 << 20
 
 
 class _CommandLine(list[str]):
@@ -49,6 +55,10 @@ def _interfaces(identity: RoomIdentity) -> "tuple[Interface, ...]":
     return member.interfaces if member else ()
 
 
+def _in_tenant_cgroup(config: LaunchConfig, identity: RoomIdentity) -> LaunchConfig:
+    return replace(config, cgroup_tenant=identity.tenant) if identity.policy else config
+
+
 class Launcher:
     """Starts the instance for a record.
 
@@ -60,12 +70,14 @@ class Launcher:
         settings: Settings,
         drivers: Drivers,
         pools: Pools,
+        memory: MemoryAdmission,
         layers: "Callable[[], Layers]",
         checkpoints: "Callable[[], Checkpoints]",
     ) -> None:
         self._settings = settings
         self._drivers = drivers
         self._pools = pools
+        self._memory = memory
         self._layers = layers
         self._checkpoints = checkpoints
 
@@ -79,10 +91,12 @@ class Launcher:
         if blob := record.origin and record.origin.memory:
             blob_store = self._layers().blob_store
             config = config._replace(read_snapshot=lambda: blob_store.checked(blob).read_bytes())
-        instance = await driver.start(config)
+        async with self._memory.admit(identity, _NEW_ROOM):
+            instance = await driver.start(config)
         assert isinstance(instance, IsolateInstance)
         logger.debug("Room %s runs in this process", record.id)
-        return OpenIsolate(IsolateRoom(record, driver, config, instance, identity))
+        self._memory.add(room := IsolateRoom(record, driver, config, instance, identity))
+        return OpenIsolate(room)
 
     @asynccontextmanager
     async def open_image(self, tenant: str, name: str) -> AsyncIterator[Contents]:
@@ -176,10 +190,13 @@ class Launcher:
         self, record: RoomRecord, config: LaunchConfig, identity: RoomIdentity
     ) -> OpenLinuxRoom:
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
-        if interfaces := _interfaces(identity):  # gVisor takes them only as it starts
-            instance = await driver.start(config, interfaces)
-        else:
-            instance = await self._pools.take(driver, config)
+        config = _in_tenant_cgroup(config, identity)
+        size = _NEW_KERNEL if record.wall.own_kernel else _NEW_ROOM
+        async with self._memory.admit(identity, size):
+            if interfaces := _interfaces(identity):  # gVisor takes them only as it starts
+                instance = await driver.start(config, interfaces)
+            else:
+                instance = await self._pools.take(driver, config)
         if record.wall.own_kernel:
             instance.resume()  # it was paused in the pool
         return self._open(record, driver, config, instance, identity, asked_ns)
@@ -195,18 +212,19 @@ class Launcher:
         """Starts an instance from saved memory. The room's processes stay frozen."""
         from sandroom.api.checkpoints import cannot_restore
         from sandroom.walls.jail.driver import JailDriver
+        from sandroom.walls.jail.instance import saved_size
 
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
         assert isinstance(driver, JailDriver)
+        config, saved = _in_tenant_cgroup(restore_source.config, identity), restore_source.saved
         try:
-            instance = await driver.restore(
-                restore_source.config, restore_source.saved, _interfaces(identity)
-            )
+            async with self._memory.admit(identity, _NEW_KERNEL + saved_size(saved.folder.path)):
+                instance = await driver.restore(config, saved, _interfaces(identity))
         except WallUnavailableError as error:
             if not record.origin:
                 raise
             raise cannot_restore(error.message.removesuffix(".")) from None
-        return self._open(record, driver, restore_source.config, instance, identity, asked_ns)
+        return self._open(record, driver, config, instance, identity, asked_ns)
 
     def _open(
         self,
@@ -227,4 +245,5 @@ class Launcher:
         else:
             room = LinuxRoom(record, driver, config, instance, identity)
         room.started_ns = asked_ns
+        self._memory.add(room)
         return OpenLinuxRoom(room)

@@ -4,20 +4,21 @@ import asyncio
 import signal
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandroom.api.errors import SandroomError
 from sandroom.api.images import Contents
+from sandroom.api.results import StoppedBy
 from sandroom.api.specs import WORKSPACE, room_path
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.record import RoomRecord
 from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.users import DEFAULT_USER, User
-from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
+from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance, MemoryKills
 
 if TYPE_CHECKING:
     from sandroom.storage.disk import Disk
@@ -94,11 +95,33 @@ class LinuxRoom(LiveRoom):
         self._pausing = asyncio.Lock()
         self._is_frozen = False
         self._file_changes: set[asyncio.Future[None]] = set()
+        self._kills = MemoryKills()  # as last read
         instance.connection.on_lost = self._on_lost
 
     def _on_lost(self, why: SandroomError) -> None:
-        self.end(why)
-        self.identity.instance_lost(self.instance, why)
+        with suppress(OSError):
+            self.memory_kills(ended="room")
+        self.lose(why)
+
+    def memory_kills(self, ended: Literal["process", "room"] = "process") -> MemoryKills:
+        """Reads the counters, and reports what the kernel has killed for the host meanwhile."""
+        last = self._kills
+        self._kills = now = self.instance.kill_counts()._replace(reclaimed=last.reclaimed)
+        if now.cause_since(last, exit_code=0) == "host_memory":
+            self.report_reclaimed(ended)
+        return now
+
+    def stopped_by_memory(self, exit_code: int, before: MemoryKills) -> StoppedBy | None:
+        """Says whose lack of memory made a command fail, if any did."""
+        now = self.memory_kills()
+        cause = now.cause_since(before, exit_code)
+        if cause and not now.cause_since(before, exit_code=0):  # only its exit code shows it
+            self.report_reclaimed("process")
+        return cause
+
+    def reclaim_process(self) -> None:
+        self._kills = self._kills._replace(reclaimed=self._kills.reclaimed + 1)
+        super().reclaim_process()
 
     async def update_usage(self) -> None:
         if self.disk and self.disk.update_used:

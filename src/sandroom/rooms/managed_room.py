@@ -124,6 +124,8 @@ class ManagedRoom(RoomIdentity):
 
         With `wakes`, the room is awake meanwhile. With `pins`, a change waits for the block.
         """
+        if wakes and self.opened:
+            await self.opened.room.until_it_can_wake()
         opened = await self.started()
         scope = asyncio.timeout(None)
         if wakes:

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from sandroom.api.diagnostics import logging_failure
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
-_MAX_CONFIGS = 8
+_MAX_CONFIGS = 32  # on a server, each tenant has its own
 _SPARE_TTL = 120
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from typing import Literal, Protocol
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import SandroomError
@@ -15,12 +17,23 @@ from sandroom.rooms.transfers import Transfers
 from sandroom.walls.driver import Guarantees, Instance
 
 
+class HostMemory(Protocol):
+    """What a room needs of `admission.MemoryAdmission`."""
+
+    reclaimed: Counter[str]
+
+    async def wait_for(self, room: RoomIdentity, size: int) -> None: ...
+    def is_process_short(self, room: RoomIdentity) -> bool: ...
+
+
 class LiveRoom(ABC):
     """One instance, with the identity of its room. Its features and doors are in an `OpenRoom`.
 
     A restore, or a wake from disk, makes a new one. So a call that began on the old instance can
     never reach the new one, and a new one that fails to start has changed nothing.
     """
+
+    host_memory: HostMemory  # set by the launcher
 
     def __init__(
         self, record: RoomRecord, instance: Instance, guarantees: Guarantees, identity: RoomIdentity
@@ -81,6 +94,23 @@ class LiveRoom(ABC):
 
     def on_idle(self) -> None:
         self.identity.sleep()
+
+    async def until_it_can_wake(self) -> None:  # noqa: B027 (most rooms keep their memory)
+        """Waits until the host has the memory that waking this instance would take."""
+
+    def report_reclaimed(self, ended: Literal["process", "room"]) -> None:
+        """Records that the host's lack of memory has cost the room a process, or its life."""
+        self.host_memory.reclaimed[self.tenant] += 1
+        self.audit.record_end("memory.reclaimed", ended=ended)
+
+    def reclaim_process(self) -> None:
+        self.report_reclaimed("process")
+        self.instance.kill_largest_process()
+
+    def lose(self, why: SandroomError) -> None:
+        """Ends this instance. Only a kept room outlives that."""
+        self.end(why)
+        self.identity.instance_lost(self.instance, why)
 
     async def update_usage(self) -> None:  # noqa: B027 (most rooms have nothing to do)
         """Renews any reading that the meter cannot take at once."""

@@ -15,7 +15,7 @@ from sandroom.api.metering import RateCard
 from sandroom.api.operations.rooms import Expose
 from sandroom.api.results import State
 from sandroom.api.settings import Settings, need_linux
-from sandroom.rooms.admission import Admission
+from sandroom.rooms.admission import Admission, MemoryAdmission
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.launch import Launcher
 from sandroom.rooms.managed_room import ManagedRoom
@@ -72,6 +72,7 @@ class Wiring:
         self._rates = rates
         self._drivers = Drivers(settings, self.store.run.folder)
         self._pools = Pools(settings.pool)
+        self.memory = MemoryAdmission(self._drivers, self._pools)
 
     @cached_property
     def factory(self) -> RoomFactory:
@@ -79,6 +80,7 @@ class Wiring:
             self.settings,
             self._drivers,
             self._pools,
+            self.memory,
             layers=lambda: self.layers,
             checkpoints=lambda: self.snapshots.checkpoints,
         )
@@ -267,6 +269,7 @@ class Wiring:
             self.keeper.stop_sweeping()
         if "_volumes" in vars(self):
             await self._volumes.close()
+        await self.memory.close()
         await self._pools.close()
         await self._drivers.close()
         if "layers" in vars(self):

@@ -15,12 +15,14 @@ from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 
 if TYPE_CHECKING:
+    from sandroom.api.results import StoppedBy
     from sandroom.linux.bridges import Interface
     from sandroom.linux.redirect import IpVersion
     from sandroom.walls.options import RuntimeOptions, VolumeMount
 
 Config = TypeVar("Config", contravariant=True)
 PACKER_FOLDER = f"{PRIVATE_FOLDER}/packer"
+_KILLED = 128 + 9  # the exit code after SIGKILL
 
 
 class PackerFolder(NamedTuple):
@@ -44,6 +46,30 @@ class ResourceSample(NamedTuple):
     disk: int
 
 
+class HeldMemory(NamedTuple):
+    """The bytes of the host's memory that an instance holds, and the kernel could not drop."""
+
+    total: int
+    in_processes: int  # the part that kills could free, as opposed to files
+
+
+class MemoryKills(NamedTuple):
+    """Counters whose changes tell whether a process was killed for memory, and for whose."""
+
+    killed: int = 0  # the room's processes, by the kernel, the watcher or its own roomd
+    limit_hits: int = 0  # the times that the room reached its own limit
+    reclaimed: int = 0  # the kills that the host asked for
+    nearby: int = 0  # for a room with no cgroup: the kernel's kills in the one that it shares
+
+    def cause_since(self, before: "MemoryKills", exit_code: int) -> "StoppedBy | None":
+        """Says whose memory stopped a command that has failed."""
+        if self.reclaimed > before.reclaimed:
+            return "host_memory"
+        if self.killed > before.killed:
+            return "memory" if self.limit_hits > before.limit_hits else "host_memory"
+        return "host_memory" if self.nearby > before.nearby and exit_code == _KILLED else None
+
+
 class LaunchConfig(Struct, frozen=True, kw_only=True):
     """All that must be known before a room starts. Equal configs make interchangeable rooms."""
 
@@ -63,6 +89,7 @@ class LaunchConfig(Struct, frozen=True, kw_only=True):
     hard_links: bool = False  # the trees have some, which must stay linked when they change
     preload: tuple[str, ...] = ()
     tenant: str = ""  # of a Disk, or of a template, whose rooms have things in common
+    cgroup_tenant: str = ""  # on a server: the tenant in whose cgroup it runs
     mounts: tuple[Mount, ...] = ()
     packer_folder: PackerFolder | None = None
     enters_writable_mounts: bool = False  # for a template: its rooms have one
@@ -112,6 +139,12 @@ class Instance(Protocol):
     def measure(self) -> ResourceSample:
         """Raises OSError once the room has died."""
 
+    def held_memory(self) -> HeldMemory:
+        """It may block, and any thread may call it. Raises OSError once the room has died."""
+
+    def kill_largest_process(self) -> None:
+        """Frees memory for the host, soon after it returns. The room keeps its files."""
+
     def pause(self) -> None:
         """Until `resume`, it uses no CPU."""
 
@@ -146,8 +179,12 @@ class LinuxInstance(Instance, Protocol):
     @property
     def connection(self) -> Connection: ...
 
-    def memory_kills(self) -> int:
-        """How many processes the memory limit has killed so far."""
+    def memory_kills(self) -> int: ...
+
+    def kill_counts(self) -> MemoryKills: ...
+
+    def set_oom_score(self, score: int, bytes_per_point: int) -> None:
+        """Tells the kernel how soon to kill the room's processes: see guest/roomd/oom.c."""
 
     def may_have_processes(self) -> bool:
         """False if the host can see that nothing but roomd runs."""

@@ -41,6 +41,9 @@ class Drivers:
         """The driver for containers that Sandroom starts for itself, such as the layer packer."""
         return await self.linux(catalog.BASE.name)
 
+    def base_if_prepared(self) -> "ContainerDriver | None":
+        return cast("ContainerDriver | None", self._prepared.get(catalog.BASE.name))
+
     async def disks(self) -> "Disks":
         """The disks of this process's rooms, on all walls."""
         return cast("ContainerDriver", await self.base()).disks

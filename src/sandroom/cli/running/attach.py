@@ -184,6 +184,8 @@ def report(result: Result, limits: Enforced, *, cut: bool) -> int:
         return TIMED_OUT
     if result.stopped_by == "memory":
         tell(f"stopped by the memory limit of {format_size(limits.memory or 0)}; raise --memory")
+    if result.stopped_by == "host_memory":
+        tell("stopped because the host ran out of memory; a higher --memory would not help")
     if result.stopped_by == "disk":
         limit = f"the disk limit of {format_size(limits.disk)}, or " if limits.disk else ""
         tell(f"stopped by {limit}the host's reserve of free space; raise --disk, or free some")

@@ -28,7 +28,7 @@ from sandroom.api.errors import (
 )
 from sandroom.api.results import Result
 from sandroom.api.specs import Mount
-from sandroom.integrations.common import notes_for_model
+from sandroom.integrations.common import notes_for_model, raise_if_host_failed
 from sandroom.integrations.openai_agents.terminals import Terminals
 from sandroom.integrations.openai_agents.workspace import Workspace, administrator, copy_output
 from sandroom.sdk.handles.async_room import AsyncRoom
@@ -192,6 +192,7 @@ class RoomSandboxSession(BaseSandboxSession):
                 result = await self.room.exec(command, timeout=timeout, **self._placement(user))
             except _NOT_STARTED as error:
                 result = Result(exit_code=_CANNOT_EXECUTE, stderr_bytes=f"{error}\n".encode())
+            raise_if_host_failed(result)
         if result.stopped_by == "timeout":
             seconds = timeout or self.room.enforced.timeout
             context = {"termination_confirmed": True}

@@ -106,7 +106,9 @@ async def _follow(
     if result.stopped_by == "timeout":
         raise WaitTimeoutError("The command ran out of time, and was killed.", "Raise its timeout.")
     status = f"exit status {result.exit_code}"
-    if result.stopped_by:
+    if result.stopped_by == "host_memory":
+        status += " (the host ran out of memory)"
+    elif result.stopped_by:
         status += " (out of memory)"
     end = {"exitCode": result.exit_code, "exited": True, "status": status}
     if result.exit_code:

@@ -59,7 +59,9 @@ def describe_failure(what: str, result: Result) -> str:
     error = result.error if isinstance(result, Cell) else None
     if result.ok and not error:
         return ""
-    if result.stopped_by:
+    if result.stopped_by == "host_memory":
+        cause = "was stopped because the host ran out of memory"
+    elif result.stopped_by:
         cause = f"was stopped by its {result.stopped_by} limit"
     else:
         cause = f"raised {error.name}" if error else f"exited with {result.exit_code}"

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from sandroom.linux.bridges import Interface
     from sandroom.storage.disk import Disk
     from sandroom.storage.disks import Disks
+    from sandroom.walls.container.tenant_cgroups import TenantCgroups
 
 _MIN_MEMORY = 16 << 20
 _CGROUP_REMEDY = (
@@ -171,6 +172,8 @@ class ContainerDriver:
         self._settings = settings
         self._user_namespace = user_namespace
         self._parent = parent
+        self.memory_cgroup = parent.locations.get("memory")  # above all of its containers
+        self._shared_cgroup = None if self.memory_cgroup else cgroups.own_memory_cgroup()
         self._run_folder = run_folder
         self._machines: dict[tuple[int, ...], Path] = {}
         self._numbers = itertools.count(1)
@@ -183,6 +186,12 @@ class ContainerDriver:
         from sandroom.storage.disks import Disks
 
         return Disks(self._settings, self._user_namespace, self.system_owner)
+
+    @functools.cached_property
+    def tenant_cgroups(self) -> "TenantCgroups":
+        from sandroom.walls.container.tenant_cgroups import TenantCgroups
+
+        return TenantCgroups(self._parent)
 
     @classmethod
     async def prepare(cls, settings: Settings, run_folder: Path) -> "ContainerDriver":
@@ -301,7 +310,9 @@ class ContainerDriver:
         under: Template | None = None,
         jail: Jail | None = None,
     ) -> ContainerInstance:
-        cgroup = cgroups.Cgroup(self._parent.locations, str(next(self._numbers)))
+        tenant = config.cgroup_tenant
+        parent = self.tenant_cgroups.get(tenant) if tenant else self._parent
+        cgroup = cgroups.Cgroup(parent.locations, str(next(self._numbers)))
         container = disk = ports = volumes = None
         held, layers = ExitStack(), plan.layers(config)
         limits = jail.limits(config) if jail else config
@@ -392,9 +403,11 @@ class ContainerDriver:
                     container.pid, watched_memory, watched_cpus, action, disk
                 )
                 held.callback(watch.end)
-            return ContainerInstance(
+            instance = ContainerInstance(
                 container, cgroup, config, held, watch, disk, self._user_namespace, ports, volumes
             )
+            instance.shared_cgroup = self._shared_cgroup
+            return instance
         except BaseException:
             with logging_failure("Cleaning up after a container that did not start"):
                 await discard(container, cgroup, held, disk, ports=ports, volumes=volumes)

@@ -6,7 +6,8 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,13 +15,14 @@ from sandroom.api.errors import ConflictError, RoomClosedError
 from sandroom.api.threads import run_to_completion
 from sandroom.images.bare_root import UPPER, UPPER_USR
 from sandroom.linux import locks, process_stats
-from sandroom.linux.cgroups import Cgroup, remove_cgroups
+from sandroom.linux.cgroups import Cgroup, Location, held_memory, kills_directly_in, remove_cgroups
+from sandroom.protocol import frames
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container.launch import Container, run_launcher
 from sandroom.walls.container.memory import MemoryLimitAdjuster, memory_without_cache
 from sandroom.walls.container.watcher import Watch
-from sandroom.walls.driver import LaunchConfig, ResourceSample
+from sandroom.walls.driver import HeldMemory, LaunchConfig, MemoryKills, ResourceSample
 
 if TYPE_CHECKING:
     from sandroom.linux.redirect import IpVersion
@@ -32,6 +34,8 @@ Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
 _STOP_TIMEOUT = 10
 _COPY_UP_TIMEOUT = 300
+_IDLE_MEMORY = 2 << 20  # at most, of a container in which only roomd runs
+HOST_RAN_OUT = "the host ran out of memory"
 
 
 async def discard(
@@ -67,6 +71,14 @@ async def _remove(cgroup: Cgroup) -> None:
             return
         await asyncio.sleep(0.005)
     raise OSError(errno.EBUSY, "The cgroup could not be removed", " ".join(cgroup.folders))
+
+
+def _explain_end(cgroup: Cgroup, otherwise: Callable[[], str]) -> str:
+    with suppress(OSError):
+        killed, limit_hits = cgroup.memory_kills()
+        if killed and not limit_hits:
+            return HOST_RAN_OUT
+    return otherwise()
 
 
 class ContainerInstance:
@@ -106,6 +118,9 @@ class ContainerInstance:
         self.connection = Connection(container.channel)
         self.fork_from_template: Forker | None = None
         self._counts_kills = "memory" in cgroup.locations
+        if self._counts_kills:
+            self.connection.explain_end = partial(_explain_end, cgroup, self.connection.explain_end)
+        self.shared_cgroup: Location | None = None  # which counts its memory, if it has none
         self._watch = watch
         if watch:
             watch.on_failure = self._lose
@@ -131,9 +146,37 @@ class ContainerInstance:
             self._adjuster.expect_activity()
 
     def memory_kills(self) -> int:
+        return self.kill_counts().killed
+
+    def kill_counts(self) -> MemoryKills:
         if self._counts_kills:
-            return self.cgroup.memory_kills()
-        return self._watch.memory_kills() if self._watch else 0
+            return MemoryKills(*self.cgroup.memory_kills())
+        killed = self._watch.memory_kills() if self._watch else 0
+        nearby = kills_directly_in(self.shared_cgroup) if self.shared_cgroup else 0
+        return MemoryKills(killed, killed, nearby=nearby)
+
+    def _files_in_memory(self) -> int:
+        space = os.statvfs(f"{self._root}/dev/shm") if self.disk else os.fstatvfs(self._uppers[0])
+        return (space.f_blocks - space.f_bfree) * space.f_frsize
+
+    def held_memory(self) -> HeldMemory:
+        if self.connection.failure:
+            raise ProcessLookupError
+        files = self._files_in_memory()
+        if location := self.cgroup.locations.get("memory"):
+            total = held_memory(location, rooms=1)
+        else:
+            total = process_stats.cpu_and_memory(self.proc)[1] + files
+        in_processes = total - files - _IDLE_MEMORY if self.may_have_processes() else 0
+        return HeldMemory(total, max(in_processes, 0))
+
+    def kill_largest_process(self) -> None:
+        self.connection.transmit(frames.encode(0, frames.KILL_LARGEST), urgent=True)
+
+    def set_oom_score(self, score: int, bytes_per_point: int) -> None:
+        pages = bytes_per_point // os.sysconf("SC_PAGE_SIZE")
+        payload = frames.WORD.pack(score) + frames.WORD.pack(pages)
+        self.connection.transmit(frames.encode(0, frames.OOM_SCORE, payload), urgent=True)
 
     def may_have_processes(self) -> bool:
         try:
@@ -144,8 +187,7 @@ class ContainerInstance:
     def measure(self) -> ResourceSample:
         if self.connection.failure:
             raise ProcessLookupError
-        space = os.statvfs(f"{self._root}/dev/shm") if self.disk else os.fstatvfs(self._uppers[0])
-        in_memory = (space.f_blocks - space.f_bfree) * space.f_frsize
+        in_memory = self._files_in_memory()
         disk = self.disk.used() if self.disk else in_memory
         cpu = self.cgroup.cpu_seconds()
         if cpu is not None and "memory" in self.cgroup.locations:

@@ -27,6 +27,7 @@ def _config_for(room: LaunchConfig) -> LaunchConfig:
         system_layer=room.system_layer if room.trees else None,
         preload=room.preload,
         tenant=room.tenant,
+        cgroup_tenant=room.cgroup_tenant,
         enters_writable_mounts=room.writes_to_host,
     )
 

@@ -12,7 +12,7 @@ from sandroom.api.isolate_specs import clock_start, seed_text
 from sandroom.api.limits import Quota
 from sandroom.api.specs import RoomSpec
 from sandroom.api.threads import in_own_thread
-from sandroom.walls.driver import Guarantees, ResourceSample
+from sandroom.walls.driver import Guarantees, HeldMemory, ResourceSample
 from sandroom.walls.isolate import snapshots
 from sandroom.walls.isolate.grants import Grants
 from sandroom.walls.isolate.guest import own_code
@@ -80,6 +80,13 @@ class IsolateInstance:
     def measure(self) -> ResourceSample:
         disk = self.runtime.files.used
         return ResourceSample(self._cpu_seconds, self.runtime.memory + disk, 0, disk)
+
+    def held_memory(self) -> HeldMemory:
+        variables, files = self.runtime.held_memory()
+        return HeldMemory(variables + files, variables)
+
+    def kill_largest_process(self) -> None:
+        self.start_thread(self.runtime.drop_variables)
 
     def pause(self) -> None:
         """Nothing runs between cells."""

@@ -39,7 +39,7 @@ class Crashed(Exception):
 class Meter:
     """The budget of one run. Another thread may set `stop`."""
 
-    __slots__ = ("deadline", "gas", "raised", "stop", "used")
+    __slots__ = ("deadline", "gas", "on_host_call", "raised", "stop", "used")
 
     def __init__(self, gas: float, deadline: float) -> None:
         self.gas = gas
@@ -47,6 +47,7 @@ class Meter:
         self.used = 0
         self.stop: str | None = None
         self.raised: BaseException | None = None  # by the host, while the guest was running
+        self.on_host_call: Callable[[int], None] | None = None  # gets the size of the memory
 
     def check(self) -> str | None:
         """Returns why the run must stop, if it must."""
@@ -176,6 +177,8 @@ class Machine:
                     kind, mailbox.kind = mailbox.kind, 0
                     if not unwinding:
                         meter.used += granted - mailbox.fuel
+                        if meter.on_host_call:
+                            meter.on_host_call(self.size)
                     if kind == _OUT_OF_MEMORY:
                         meter.stop = meter.stop or "memory"
                     elif not unwinding and not meter.check() and kind == _READS:

@@ -90,6 +90,14 @@ class PagedMachine:
             finally:
                 self.lock.release()
 
+    def reset_if_idle(self) -> bool:
+        """Frees the machine, so that the next use gets a new one. Returns False if it is in use."""
+        if is_idle := self.lock.acquire(blocking=False):
+            self._packed = None
+            self._machine.close()
+            self.lock.release()
+        return is_idle
+
     def close(self) -> None:
         _unpacked.pop(id(self), None)
         with self.lock:

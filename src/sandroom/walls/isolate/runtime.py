@@ -63,6 +63,8 @@ class Runtime:
         "_clock",
         "_files",
         "_initialised_in",
+        "_lost_variables",
+        "_new_size",
         "_paged",
         "_usage",
         "grants",
@@ -94,7 +96,9 @@ class Runtime:
         machine = Machine(program)
         if state:
             apply_to(machine, state)
-        self.memory = state.size if state else program.pages * PAGE  # as of the last run
+        self._new_size = program.pages * PAGE
+        self._lost_variables = False  # between two cells, which the next one reports
+        self.memory = state.size if state else self._new_size  # as of the last run
         self._paged = PagedMachine(machine)
 
     def _check_fits(self, state: State) -> None:
@@ -139,6 +143,17 @@ class Runtime:
             run.stop("interrupt")
         self.stopped = None
 
+    def held_memory(self) -> tuple[int, int]:
+        """Returns the bytes of its variables and of its files. A new isolate's pages are shared."""
+        return self.memory - self._new_size, files.used if (files := self._files) else 0
+
+    def drop_variables(self) -> None:
+        """Gives the memory back to the host, and keeps the files. Any thread may call it."""
+        if run := self.running:
+            run.stop("host_memory")
+        elif self._paged.reset_if_idle():
+            self.memory, self._lost_variables, self.stopped = self._new_size, True, None
+
     def pending(self) -> list[PendingCall]:
         return stopped.pending() if (stopped := self.stopped) else []
 
@@ -167,8 +182,7 @@ class Runtime:
         with self._paged.lock:
             machine = self._paged.machine()
             cell = self._run(machine, code, run, setup, typescript)
-            if machine.usable:
-                self.memory = machine.size
+            self.memory = machine.size if machine.usable else self._new_size
             return cell
 
     def _run(self, machine: Machine, code: str, run: Run, setup: str, typescript: bool) -> Cell:
@@ -206,7 +220,11 @@ class Runtime:
             outcome = _failure("Interrupted", "The host interrupted the cell.", 130)
         elif meter.stop != "raised":
             outcome = _Outcome(_KILLED_EXIT_CODE)
-        stopped_by: Any = meter.stop if meter.stop in ("timeout", "memory", "gas") else None
+        if meter.stop == "host_memory":
+            machine.close()
+        limits = ("timeout", "memory", "host_memory", "gas")
+        stopped_by: Any = meter.stop if meter.stop in limits else None
+        was_lost, self._lost_variables = self._lost_variables, False
         if run.needs_approval and not meter.stop:
             self.stopped = run.stopped_cell()
             stopped_by, outcome = "approval", _Outcome(_WAITING_EXIT_CODE)
@@ -221,7 +239,7 @@ class Runtime:
             value_omitted=outcome.value_omitted,
             text=outcome.text,
             error=outcome.error,
-            state_lost=not machine.usable,
+            state_lost=was_lost or not machine.usable,
             gas_used=int(min(meter.used, meter.gas)),
             pending=self.pending(),
         )

@@ -33,8 +33,8 @@ from sandroom.protocol import frames
 from sandroom.protocol.guest import GuestConnection
 from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container import plan
-from sandroom.walls.container.instance import ContainerInstance
-from sandroom.walls.driver import LaunchConfig, ResourceSample
+from sandroom.walls.container.instance import HOST_RAN_OUT, ContainerInstance
+from sandroom.walls.driver import HeldMemory, LaunchConfig, MemoryKills, ResourceSample
 from sandroom.walls.jail import addresses, uppers
 from sandroom.walls.jail.monitor import Monitor, Run, ScratchFolder
 from sandroom.walls.jail.steps import LOWER
@@ -42,6 +42,7 @@ from sandroom.walls.jail.steps import LOWER
 T = TypeVar("T")
 _TIMEOUT = 600
 _WARM_UPS = 3
+_KERNEL_MEMORY = 24 << 20  # the least that a room's own kernel takes
 _ENTRY_ALLOWANCE = 256 << 20  # for the names in a listing of changes
 _KEPT_BY_ROOMD = ["index=3", "watcher=4", "watches=4096"]  # from one listing to the next
 
@@ -51,6 +52,10 @@ class SavedState(NamedTuple):
 
     folder: ScratchFolder
     next_stream: int
+
+
+def saved_size(folder: Path) -> int:
+    return sum(file.lstat().st_blocks * 512 for file in folder.iterdir())
 
 
 class GuestInstance:
@@ -94,8 +99,9 @@ class GuestInstance:
 
     def _explain_end(self) -> str:
         with suppress(OSError):
-            if self.jail.memory_kills():
-                return f"{self._monitor.name} was killed for passing the memory limit"
+            if cause := self.jail.kill_counts().cause_since(MemoryKills(), exit_code=0):
+                passed = f"{self._monitor.name} was killed for passing the memory limit"
+                return passed if cause == "memory" else HOST_RAN_OUT
         lines = self._run.program.printed.splitlines() if self._run else []
         diagnostics = [
             line for line in lines if "panic" in line or line.startswith(("boot:", "roomd:"))
@@ -146,7 +152,27 @@ class GuestInstance:
         """Does nothing, since roomd watches the room's memory itself."""
 
     def memory_kills(self) -> int:
-        return self.connection.memory_kills
+        return self.kill_counts().killed
+
+    def kill_counts(self) -> MemoryKills:
+        inside, jail = self.connection.memory_kills, self.jail.kill_counts()
+        return MemoryKills(inside + jail.killed, inside + jail.limit_hits)
+
+    def held_memory(self) -> HeldMemory:
+        total = self.jail.held_memory().total
+        files = 0 if self.config.on_disk else self.connection.disk_used
+        can_kill = self._run and not self._is_stopped
+        return HeldMemory(total, max(total - files - _KERNEL_MEMORY, 0) if can_kill else 0)
+
+    def kill_largest_process(self) -> None:
+        self.connection.send(0, frames.KILL_LARGEST)
+
+    def set_oom_score(self, score: int, bytes_per_point: int) -> None:
+        self.jail.set_oom_score(score, bytes_per_point)
+
+    def memory_to_wake(self) -> int:
+        """Returns the size of the room's memory while that is on disk, and otherwise 0."""
+        return saved_size(self._suspended[0]) if self._suspended else 0
 
     def may_have_processes(self) -> bool:
         return True
@@ -296,8 +322,7 @@ class GuestInstance:
                         holding.callback(self.connection.signal_room_now, signal.SIGCONT)
                     folder, _ = await self._write_out(stays_frozen=True)
                     with logging_failure("Counting a room's saved memory"):
-                        files = folder.iterdir()
-                        holding.push(count(sum(file.lstat().st_blocks * 512 for file in files)))
+                        holding.push(count(saved_size(folder)))
                     run, self._run = self._run, None
                     self._suspended = folder, holding.pop_all()
                 assert run

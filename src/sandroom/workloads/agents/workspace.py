@@ -8,7 +8,7 @@ import re
 
 from sandroom.api.agents import RepositoryError
 from sandroom.api.operations.rooms import Exec
-from sandroom.api.results import Result
+from sandroom.api.results import Result, describe_stop
 from sandroom.api.settings import printable
 from sandroom.api.stored_rooms import AgentState
 from sandroom.api.units import format_size
@@ -149,7 +149,7 @@ class Workspace:
 
 def why_failed(done: Result) -> str:
     if done.stopped_by:
-        return f"It was stopped by limits.{done.stopped_by}."
+        return f"It was stopped {describe_stop(done.stopped_by)}."
     return printable(done.stderr.strip()[-600:]) or f"It exited with code {done.exit_code}."
 
 

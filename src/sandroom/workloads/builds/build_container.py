@@ -121,6 +121,8 @@ class BuildContainer:
         payload, cwd = await self._payload(command, user, cwd, env)
         result = await commands.run_to_end(room, payload, cwd, b"", transcript, room.quota.timeout)
         output = transcript.finish()
+        if result.stopped_by == "host_memory":
+            raise ImageError(f"The host ran out of memory, and stopped it.{output}", "Build again.")
         if result.stopped_by:
             raise ImageError(
                 f"It was stopped by limits.{result.stopped_by}.{output}",
