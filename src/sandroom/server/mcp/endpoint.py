@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from sandroom.api import wire
+from sandroom.api.errors import unavailable
 from sandroom.api.specs import RoomSpec
 from sandroom.server.http.replies import read_body, token_of, while_connected
 from sandroom.server.mcp.workbench import Workbench, label_of
@@ -56,6 +57,7 @@ class McpEndpoint:
         # For each tenant, least recently used first.
         self._workbenches: dict[str, dict[tuple[str, str], Workbench]] = {}
         self._is_wanted = asyncio.Event()
+        self._has_stopped = False
         self._manager: asyncio.Future[StreamableHTTPSessionManager] = asyncio.Future()
 
     @asynccontextmanager
@@ -64,6 +66,7 @@ class McpEndpoint:
         try:
             yield
         finally:
+            self._has_stopped = True
             self._manager.cancel()
             task.cancel()
             await asyncio.wait([task])
@@ -93,7 +96,10 @@ class McpEndpoint:
         if len(workbenches) > _MAX_WORKBENCHES:
             del workbenches[next(iter(workbenches))]
         self._is_wanted.set()
-        manager = await asyncio.shield(self._manager)
+        await asyncio.wait([self._manager])
+        if self._has_stopped:  # the port closes a moment later
+            raise unavailable("The server is shutting down.", self._middleware.stop_reason)
+        manager = self._manager.result()
         if request.headers.get("mcp-protocol-version", "") < _CANCELS_BY_HANGING_UP:
             return await manager.handle_request(scope, receive, send)
         body = await read_body(request, _MAX_BODY)
