@@ -68,16 +68,27 @@ wait_for(lambda: rooms[0].exec("head -c 20M /dev/zero > file && rm file").ok)
 if os.environ["SANDROOM_LOOP_DEVICES"] == "1":
     # The other program takes all that is left, just before the limits are next renewed.
     wait_for(lambda: allocated() < 4 * MIB)  # or the images have space in hand, or give some back
+    kept = Room(keep=True)
+    assert kept.exec("echo old > old && sync old").ok
     paused = threading.Event()
     with pytest.MonkeyPatch.context() as patch, open(f"{HOME}/other", "wb") as other:
         patch.setattr(Reserve, "renew", lambda _: paused.set() or 0.01)
         paused.wait()
         with suppress(OSError):
             os.posix_fallocate(other.fileno(), 0, 512 * MIB)
-        assert rooms[0].exec("head -c 12M /dev/urandom > file").ok
-        assert not write_out(rooms[0]).ok
-    wait_for(lambda: rooms[0].state == "closed")
+        for room in (rooms[0], kept):
+            assert room.exec("head -c 12M /dev/urandom > file").ok
+        assert not write_out(rooms[0]).ok and not write_out(kept).ok
+    wait_for(lambda: (rooms[0].state, kept.state) == ("closed", "sleeping"))
     os.unlink(f"{HOME}/other")
     with pytest.raises(sandroom.RoomLostError, match="lost its writes"):
         rooms[0].exec("true")
     assert rooms[1].exec("true").ok
+    # A kept room says once that its files may be older, and then goes on.
+    with pytest.raises(sandroom.StoreError, match="lost its writes"):
+        kept.exec("true")
+    assert kept.read_file("old") == b"old\n"
+    kept.write_file("new", "")
+    kept.sleep(to_disk=True)
+    assert kept.read_file("new") == b""
+    kept.close()
