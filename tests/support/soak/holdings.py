@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import re
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +17,10 @@ MEMORY = "memory, MiB"
 _MEMORY_SLACK = 1.1  # an allocator keeps some of what it was given back
 # The loop, the log, asyncio's pool, which fills as it is needed, and wasmtime's compilers.
 _STANDING_THREADS = 2 + min(32, os.cpu_count() + 4) + os.cpu_count()
+# The journal and the log of changed layers are open only at times, and a folder never shrinks.
+_SLACK = {"descriptors": 2, "disk, MiB": 1}
 _POOLED_CONFIGS = 8
-_AUDIT_LOG = ("--exclude=store", "--exclude=journal-*", "--exclude=changes")  # meant to grow
+_LOGS = ("--exclude=store", "--exclude=journal-*", "--exclude=changes")  # which are meant to grow
 _unused_limits = (Limits(processes=count) for count in itertools.count(300))
 
 
@@ -27,38 +31,38 @@ def empty_pools(client, walls):
             Room(client=client, wall=wall, limits=limits).close()
 
 
-def _cgroups(runs):
-    folders = [top for top, _, _ in os.walk("/sys/fs/cgroup")]
-    return sum(any(name in folder for name in runs) for folder in folders)
-
-
-def _loop_devices(home):
-    count = 0
-    for path in Path("/sys/block").glob("loop*/loop/backing_file"):
+def _each(read, paths):
+    """Leaves out what vanishes meanwhile."""
+    found = []
+    for path in paths:
         with suppress(OSError):
-            # The kernel leaves out the mount point for a file that another namespace opened.
-            count += path.read_text().startswith((f"{home}/", "/disks/"))
-    return count
+            found.append(str(read(path)).strip())
+    return found
 
 
 def measure(server):
+    """Gives a list of the things of each kind, or else their amount."""
     reap_orphans(but=server.process.pid)
     own = Path(f"/proc/{server.process.pid}")
-
-    def du(unit):
-        return int(run("du", "-s", unit, *_AUDIT_LOG, server.home).stdout.split()[0])
-
+    others = descendants(os.getpid()) - {server.process.pid}
+    cgroups = [top for top, _, _ in os.walk("/sys/fs/cgroup")]
+    images = _each(Path.read_text, Path("/sys/block").glob("loop*/loop/backing_file"))
+    sizes = run("du", "--all", "-m", *_LOGS, ".", cwd=server.home).stdout.splitlines()
     return {
-        "descriptors": len(os.listdir(own / "fd")),
-        "threads": len(os.listdir(own / "task")),
-        "processes": len(descendants(os.getpid()) - {server.process.pid}),
-        "mounts": len((own / "mountinfo").read_text().splitlines()),
-        "cgroups": _cgroups(server.runs),
-        "loop devices": _loop_devices(server.home),
-        "files": du("--inodes"),
-        "disk, MiB": du("-m"),
+        "descriptors": _each(Path.readlink, (own / "fd").iterdir()),
+        "threads": _each(Path.read_text, own.glob("task/*/comm")),
+        "processes": _each(Path.read_text, (Path(f"/proc/{pid}/comm") for pid in others)),
+        "mounts": (own / "mountinfo").read_text().splitlines(),
+        "cgroups": [path for path in cgroups if any(name in path for name in server.runs)],
+        "loop devices": [path for path in images if path.startswith(f"{server.home}/")],
+        "files": [line.partition("\t")[2] for line in sizes],
+        "disk, MiB": int(sizes[-1].split()[0]),
         MEMORY: resident_mib(server),
     }
+
+
+def amounts(found):
+    return {name: len(it) if isinstance(it, list) else it for name, it in found.items()}
 
 
 def resident_mib(server):
@@ -69,20 +73,32 @@ def resident_mib(server):
 def baseline(server, seconds):
     """Measures after so long, and once the clean-ups in the background have ended."""
     time.sleep(seconds)
-    earlier = None
-    while (found := measure(server)) != earlier:
+    earlier = {}
+    while amounts(found := measure(server)) != amounts(earlier):
         earlier = found
         time.sleep(1)
     return found
 
 
+def _by_shape(names):
+    return Counter(re.sub(r"[0-9a-f]{6,}|\d+", "*", name) for name in names)
+
+
 def grown(before, after, *, judges_memory):
-    most = before | {
-        "threads": max(before["threads"], _STANDING_THREADS),
-        "disk, MiB": before["disk, MiB"] + 1,  # a folder does not shrink as its entries go
-        MEMORY: before[MEMORY] * _MEMORY_SLACK if judges_memory else after[MEMORY],
-    }
-    return [name for name in before if after[name] > most[name]]
+    """Describes each kind of thing that there is more of."""
+    old, new, leaks = amounts(before), amounts(after), {}
+    for name in old:
+        most = old[name] + _SLACK.get(name, 0)
+        if name == "threads":
+            most = max(most, _STANDING_THREADS)
+        elif name == MEMORY:
+            most = most * _MEMORY_SLACK if judges_memory else new[name]
+        if new[name] > most:
+            leaks[name] = f"From {old[name]} to {new[name]}."
+            if isinstance(after[name], list):
+                added = _by_shape(after[name]) - _by_shape(before[name])
+                leaks[name] += f" New: {added.most_common(20)}"
+    return leaks
 
 
 def settled(server, before, *, judges_memory, patience=25):

@@ -12,7 +12,12 @@ from sandroom.api.settings import Settings
 from support import must
 
 _DISK_SIZE = 4 << 30
-_CACHES = ("roots", "tools", "guests")  # which take long to fill, so the user's own are used
+_CACHES = (
+    "roots",
+    "tools",
+    "guests",
+    "layers",
+)  # which take long to fill, so the user's own are used
 _IN_NAMESPACE = "SOAK_HAS_MOUNT_NAMESPACE"
 _PR_SET_CHILD_SUBREAPER = 36
 _FILL_RATE, _FILL_STEP = 1 << 30, 16 << 20  # bytes a second, and at a time

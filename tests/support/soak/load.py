@@ -8,16 +8,16 @@ from random import Random
 from support.soak import client_work, door_work, room_work  # noqa: F401 (they fill KINDS)
 from support.soak.tasks import KINDS, Task
 
-_WRITE_INTERVAL = 0.1
 _AFTER_AN_ERROR = 0.05  # so that a server which refuses everything is not flooded
 _LONGEST_TASK = 120
 
 
 class Load:
-    def __init__(self, run, first=()):
+    def __init__(self, run, first=(), write_interval=0.5):
         """The kinds of work in `first` are done before any is drawn by its weight."""
         self._run = run
         self._first = iter(first)
+        self._write_interval = write_interval
         self._kinds = [kind for kind in KINDS if kind.wall in run.walls]
         self._weights = list(itertools.accumulate(kind.weight for kind in self._kinds))
         self._is_over = threading.Event()
@@ -59,6 +59,6 @@ class Load:
 
     def _write(self):
         for writer in itertools.cycle(self._run.writers):
-            if self._is_over.wait(_WRITE_INTERVAL):
+            if self._is_over.wait(self._write_interval):
                 return
             writer.write(self._run.tally, self._run.excuses)

@@ -8,13 +8,13 @@ from sandroom import Limits, Room
 from support.soak.tasks import expect, intact, printed, value, work
 
 
-@work(container=5000, gvisor=6, microvm=0.3)
+@work(container=10_200, gvisor=6, microvm=0.3)
 def command(task):
     with task.room() as room:
         expect(printed(room.exec(["echo", task.word])), f"{task.word}\n")
 
 
-@work(isolate=3900)
+@work(isolate=8700)
 def javascript(task):
     with task.room() as room:
         expect(value(room.run(f"'{task.word}'.toUpperCase()")), task.word.upper())

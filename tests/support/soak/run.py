@@ -61,8 +61,10 @@ class Run:
             self._until(lifecycles * _WARM_UP)
         self._go_idle(may_have_leftovers=False)
         judges_memory = self.tally.lifecycles >= _FILLS_CACHES
+        if not judges_memory:
+            self.tally.say("The warm-up was too short for memory to be judged.")
         before = holdings.baseline(self._server, _MEMORY_RELEASE if judges_memory else 1)
-        self._holdings[f"At {self.tally.lifecycles:,}"] = before
+        self._holdings[f"At {self.tally.lifecycles:,}"] = holdings.amounts(before)
 
         self.tally.say("A stretch with no restart.")
         with Load(self):
@@ -73,7 +75,7 @@ class Run:
         self.tally.say("Faults.")
         left = range(self.tally.lifecycles, max(lifecycles, self.tally.lifecycles + 1))
         moments = sorted(self.random.choices(left, k=fault_count))
-        with Load(self):
+        with Load(self, write_interval=0.1):
             for moment, fault in zip(
                 moments, faults.schedule(self.random, fault_count), strict=True
             ):
@@ -143,9 +145,9 @@ class Run:
 
     def _compare(self, before, when, judges_memory):
         after = holdings.settled(self._server, before, judges_memory=judges_memory)
-        self._holdings[f"At {self.tally.lifecycles:,}, {when}"] = after
-        for name in holdings.grown(before, after, judges_memory=judges_memory):
-            self.tally.fail(f"a leak {when}: {name}", f"From {before[name]} to {after[name]}.")
+        self._holdings[f"At {self.tally.lifecycles:,}, {when}"] = holdings.amounts(after)
+        for name, detail in holdings.grown(before, after, judges_memory=judges_memory).items():
+            self.tally.fail(f"a leak {when}: {name}", detail)
 
     def _report(self, seen):
         self.tally.report()

@@ -22,7 +22,7 @@ class Kind(NamedTuple):
 
 
 def work(*, is_kept=False, is_saved=True, **weights):
-    """Adds a kind of work. Its weight on each wall is about its tasks in 10,000."""
+    """Adds a kind of work. Its weight on each wall is about its tasks in 20,000."""
 
     def register(function):
         for wall, weight in weights.items():
