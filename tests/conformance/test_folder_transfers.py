@@ -8,6 +8,8 @@ from sandroom import DiskFullError, FileError, Limits, Room
 from sandroom.sdk.transport import batching
 from sandroom.sdk.transport.link import Link
 
+pytestmark = pytest.mark.host_side
+
 
 @pytest.fixture
 def calls(monkeypatch):

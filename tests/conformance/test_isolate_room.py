@@ -235,3 +235,16 @@ def test_values_that_json_lacks_reach_the_caller_and_its_functions():
         assert room.run(code).value == [b"h" * 5000, float("-inf"), 2**70, {"$sandroom": 1}]
         dated = room.run("new Map([[1, new Set([new Date(0)])]])").value
         assert dated == {1: {datetime(1970, 1, 1, tzinfo=UTC)}}
+
+
+def test_a_folder_goes_in_and_out(tmp_path):
+    (tmp_path / "in/sub").mkdir(parents=True)
+    (tmp_path / "in/sub/a").write_bytes(b"\xff")
+    (tmp_path / "in/empty").touch()
+    with Room(wall="isolate") as room:
+        room.upload(tmp_path / "in")
+        saved = room.download("in", tmp_path / "out")
+        assert {path.name: path.read_bytes() for path in saved} == {"a": b"\xff", "empty": b""}
+        (tmp_path / "in/link").symlink_to("empty")
+        with pytest.raises(sandroom.UnsupportedError, match="links"):
+            room.upload(tmp_path / "in")

@@ -118,7 +118,11 @@ class Tree:
             self.parent(path, create=True) as (folder, name),
             staged(name, mode & 0o755 | 0o600, folder) as file,
         ):
-            if (old := self.stat(path)) and stat.S_ISREG(old.st_mode):
+            try:
+                old = os.lstat(name, dir_fd=folder)
+            except FileNotFoundError:
+                old = None
+            if old and stat.S_ISREG(old.st_mode):
                 kept = kept_mode(old.st_mode, mode)
                 if not (stays_executable or mode & stat.S_IXUSR):
                     kept &= 0o666

@@ -267,13 +267,18 @@ class Images:
             if isinstance(record, Record):
                 self._catalog.ids.remove(tenant, record.name)
 
-    async def prune(self, tenant: str) -> tuple[int, int, int]:
-        """Removes caches that only this tenant uses. Gives (steps, package layers, bytes)."""
-        before, steps = self._stored_bytes(), 0
-        for path, record in await asyncio.to_thread(list, self._catalog.steps.scan(tenant)):
+    def _forget_steps(self, tenant: str) -> int:
+        steps = 0
+        for path, record in list(self._catalog.steps.scan(tenant)):
             self._blob_store.unlink(path)
             if not (isinstance(record, Record) and is_image_id(record.name)):
                 steps += 1
+        return steps
+
+    async def prune(self, tenant: str) -> tuple[int, int, int]:
+        """Removes caches that only this tenant uses. Gives (steps, package layers, bytes)."""
+        before = await asyncio.to_thread(self._stored_bytes)
+        steps = await asyncio.to_thread(self._forget_steps, tenant)
         if self._layers.shared_catalog:
             await asyncio.to_thread(self._forget_ids, tenant)
         collector = self._layers.collector
@@ -287,4 +292,4 @@ class Images:
         packages = await asyncio.to_thread(
             garbage.collect_package_layers, self._blob_store, folder, tenant
         )
-        return steps, packages, max(before - self._stored_bytes(), 0)
+        return steps, packages, max(before - await asyncio.to_thread(self._stored_bytes), 0)
