@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from support.js import chromium
 
+PATIENCE = 90_000  # milliseconds, for a gVisor room on a busy machine
 MARKUP = "<img src=x id=canary>"
 # What Chromium says of a refused or dropped connection, which some tests bring about.
 EXPECTED = re.compile(r"WebSocket connection to|status of (40[0134]|502)|net::ERR_")
@@ -15,7 +16,7 @@ LOCAL = re.compile(r"(blob:)?https?://(127\.0\.0\.1|[\w.-]+\.(localhost|test)):\
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=PATIENCE)
     with chromium("*.localhost", "*.test") as browser:
         yield browser
 
@@ -24,6 +25,7 @@ def browser():
 def page(browser, served):
     faults = []
     with browser.new_context(base_url=served.url, ignore_https_errors=True) as context:
+        context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("console", lambda said: said.type == "error" and faults.append(said.text))
