@@ -1,5 +1,6 @@
 """How messages are framed and encoded: in RPC, for E2B's SDKs, and from an isolate."""
 
+import asyncio
 import struct
 
 import pytest
@@ -36,7 +37,9 @@ def test_operations_and_results_survive_the_wire(data, text, attach):
         results.Cell(exit_code=0, stdout_bytes=data, value={"base64": text}),
         results.Output([("stdout", data)], 0, False),
     ):
-        assert wire.result_from(type(result), *carried(wire.plain(result))) == result
+        reply = asyncio.run(wire.reply_of(result))
+        for form in (reply, wire.without_text(reply)):
+            assert wire.result_from(type(result), *carried(form)) == result
 
 
 @given(st.lists(st.sampled_from(["put", "write", "deliver", "acknowledge", "drop"]), max_size=60))

@@ -1,5 +1,6 @@
 """The tagged JSON in which values leave a room. No room starts here."""
 
+import asyncio
 import json
 import math
 from collections import OrderedDict
@@ -37,7 +38,9 @@ def crossed(value):
     sent = json.dumps(tagged.encode({"value": value}), allow_nan=False)
     value = tagged.decode(json.loads(sent))["value"]
     cell = Cell(exit_code=0, stdout_bytes=b"", stderr_bytes=b"", seconds=0, value=value)
-    return wire.result_from(Cell, *wire.read_message(wire.dumps(wire.plain(cell)))).value
+    return wire.result_from(
+        Cell, *wire.read_message(wire.dumps(asyncio.run(wire.reply_of(cell))))
+    ).value
 
 
 def read(kind, content):

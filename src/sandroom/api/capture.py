@@ -1,9 +1,11 @@
 """A command's output, capped."""
 
+import io
 from collections.abc import Callable
 from typing import Literal
 
 from sandroom.api.results import StreamName
+from sandroom.api.slices import Hold
 
 # Only a cell that was asked to sends "display". Each piece of that is one CellEvent, as JSON.
 Emit = Callable[[Literal["stdout", "stderr", "display"], bytes], object]
@@ -11,18 +13,31 @@ STREAM_NAMES: tuple[StreamName, ...] = ("stdout", "stdout", "stderr")
 
 
 class Capture:
-    """Keeps the start of stdout and of stderr, each up to the limit."""
+    """Keeps the start of stdout and of stderr, each up to the limit. `hold` counts the bytes."""
 
-    def __init__(self, limit: int | None, emit: Emit | None = None) -> None:
-        self.kept = {"stdout": bytearray(), "stderr": bytearray()}
+    def __init__(
+        self, limit: int | None, emit: Emit | None = None, hold: Hold | None = None
+    ) -> None:
+        # Unlike a bytearray, a BytesIO gives its contents as bytes without a copy.
+        self.buffers = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
         self.truncated = False
         self._limit = limit
         self._emit = emit
+        self._hold = hold
+
+    @property
+    def kept(self) -> dict[str, bytes]:
+        return {name: buffer.getvalue() for name, buffer in self.buffers.items()}
 
     def __call__(self, number: int, data: bytes) -> None:
         name = STREAM_NAMES[number]
-        if self._limit is not None and len(data) > (space := self._limit - len(self.kept[name])):
+        buffer = self.buffers[name]
+        if self._limit is not None and len(data) > (space := self._limit - buffer.tell()):
             data, self.truncated = data[:space], True
-        self.kept[name] += data
-        if self._emit and data:
+        if not data:
+            return
+        buffer.write(data)
+        if self._hold:
+            self._hold.add(len(data))
+        if self._emit:
             self._emit(name, data)

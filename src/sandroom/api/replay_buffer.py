@@ -5,17 +5,20 @@ says that it has them. On a new connection, each sends again from the other's co
 """
 
 from collections import deque
+from collections.abc import Sized
+from typing import Generic, TypeVar
 
 Frame = str | bytes
+F = TypeVar("F", bound=Sized)
 LINGER = 60  # seconds for which a session outlasts its connection
 _ACK_AFTER_MESSAGES, _ACK_AFTER_BYTES = 64, 1 << 20
 
 
-class ReplayBuffer:
+class ReplayBuffer(Generic[F]):
     def __init__(self) -> None:
         self.received = 0
         self.size = 0  # of all that is kept
-        self._kept: deque[Frame] = deque()
+        self._kept: deque[F] = deque()
         self._acknowledged = 0
         self.written = self.ever_written = 0
         self._last_ack = self._unacked_bytes = 0
@@ -23,13 +26,13 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return len(self._kept)
 
-    def put(self, frame: Frame) -> int:
+    def put(self, frame: F) -> int:
         """Queues a frame, and returns its position, counted from 1."""
         self._kept.append(frame)
         self.size += len(frame)
         return self._acknowledged + len(self._kept)
 
-    def take(self) -> Frame | None:
+    def take(self) -> F | str | None:
         """Returns the next frame to write. An acknowledgement comes first, and is not counted."""
         if self.is_ack_due:
             self._last_ack, self._unacked_bytes = self.received, 0
@@ -42,6 +45,10 @@ class ReplayBuffer:
         self.written += 1
         self.ever_written = max(self.ever_written, self.written)
         return self._kept[index]
+
+    @property
+    def has_unwritten(self) -> bool:
+        return self.written - self._acknowledged < len(self._kept)
 
     @property
     def is_ack_due(self) -> bool:

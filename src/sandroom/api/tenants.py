@@ -83,6 +83,7 @@ class TenantPolicy(
     max_snapshots: Count = 100
     max_images: Count = 100
     max_storage: int | str = "100GiB"
+    max_buffered: int | str = "512MiB"  # of its output, in the memory of one server process
     rate: Annotated[float, Meta(gt=0, le=1e9)] = 2000  # calls a second
     queue: Count = 32  # requests that may wait for a room
     queue_seconds: Annotated[float, Meta(ge=0, le=3600)] = 5
@@ -99,6 +100,7 @@ class TenantPolicy(
         if Network(allow=self.allow).ssh_rules():
             raise InvalidRequestError("Only host_access lends a tenant the server's SSH logins.")
         parse_size("max_storage", self.max_storage)
+        parse_size("max_buffered", self.max_buffered)
         for path in (*self.mounts, *self.writable_mounts):
             if not path.startswith("/"):
                 raise InvalidRequestError(f"The mount {path!r} is not an absolute path.")

@@ -5,8 +5,10 @@ message, which is a 32-bit length, the JSON and then data, they can be {"attache
 """
 
 import base64
+import codecs
 import errno
 import functools
+import io
 import itertools
 import json
 import math
@@ -14,12 +16,12 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 import msgspec
 from msgspec import inspect
 
-from sandroom.api import tagged
+from sandroom.api import json_decoder, tagged
 from sandroom.api.errors import (
     FileError,
     InvalidRequestError,
@@ -27,17 +29,20 @@ from sandroom.api.errors import (
     TooLargeError,
     invalid,
 )
+from sandroom.api.json_encoder import PIECE, Encoder, Text, decoded, is_small, runs
 from sandroom.api.operations import table
 from sandroom.api.operations.base import Operation
+from sandroom.api.plain import untagged
 from sandroom.api.results import Cell, Result
+from sandroom.api.slices import Steps, run_in_steps
+from sandroom.api.threads import in_own_thread
 from sandroom.api.units import UNLIMITED
 
 MAX_JSON = 16 << 20
 MAX_MESSAGE = 64 << 20
 MAX_DEPTH = 64
 MAX_ITEMS = 500_000
-_WORTH_ATTACHING = 4096
-_LENGTH = struct.Struct(">I")
+LENGTH = struct.Struct(">I")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _FILE_FIELDS = ("errno", "strerror", "filename")
@@ -67,11 +72,11 @@ class Attached:
     def __len__(self) -> int:
         return len(self._data)
 
-    def take(self, start: int, end: int) -> bytes:
+    def view(self, start: int, end: int) -> memoryview:
         if not (0 <= start <= end <= len(self._data) and end - start <= self._left):
             raise ValueError
         self._left -= end - start
-        return bytes(self._data[start:end])
+        return self._data[start:end]
 
 
 Restore = Callable[[Any, Attached], Any]
@@ -84,34 +89,34 @@ class Message(NamedTuple):
 
 
 def dumps(value: object, *, attach: bool = False) -> str | bytes:
-    """Encodes with the standard library, which keeps file names that are not UTF-8."""
-    parts: list[bytes] = []
+    """Encodes a value at once. On a server, that is only for one that is known to be small."""
+    encoder = Encoder(attach=attach)
+    text, parts = encoder.whole(value), encoder.attached
+    return b"".join([LENGTH.pack(len(text)), text.encode(), *parts]) if parts else text
 
-    def encode_bytes(data: bytes) -> object:
-        if attach and len(data) >= _WORTH_ATTACHING:
-            start = sum(map(len, parts))
-            parts.append(data)
-            return {"attached": [start, start + len(data)]}
-        try:
-            return data.decode()
-        except UnicodeError:
-            return {"base64": base64.b64encode(data).decode()}
 
-    text = json.dumps(value, default=encode_bytes, separators=(",", ":"), allow_nan=False)
-    return b"".join([_LENGTH.pack(len(text)), text.encode(), *parts]) if parts else text
+def _check_size(data: bytes) -> None:
+    if len(data) > MAX_JSON:
+        raise TooLargeError(f"The JSON is larger than {MAX_JSON >> 20} MiB.")
+
+
+def _count_items(data: bytes, items: int = 0, depth: int = 0) -> int:
+    """Adds to a count of items, and raises if there are too many or they are nested too deeply."""
+    bare, strings = _STRING.subn(b"", data, MAX_ITEMS)
+    brackets = bare.translate(None, _NOT_BRACKETS)
+    items += bare.count(b",") + len(brackets)
+    if strings == MAX_ITEMS or items > MAX_ITEMS:
+        raise TooLargeError(f"The JSON has over {MAX_ITEMS:,} items.")
+    levels = itertools.accumulate(1 if b in b"[{" else -1 for b in brackets)
+    if depth + max(levels, default=0) > MAX_DEPTH:
+        raise InvalidRequestError(f"The JSON is nested over {MAX_DEPTH} deep.")
+    return items
 
 
 def _check_bounds(data: bytes) -> None:
-    if len(data) > MAX_JSON:
-        raise TooLargeError(f"The JSON is larger than {MAX_JSON >> 20} MiB.")
-    if len(data) <= MAX_ITEMS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return
-    bare, strings = _STRING.subn(b"", data, MAX_ITEMS)
-    brackets = bare.translate(None, _NOT_BRACKETS)
-    if strings == MAX_ITEMS or bare.count(b",") + len(brackets) > MAX_ITEMS:
-        raise TooLargeError(f"The JSON has over {MAX_ITEMS:,} items.")
-    if max(itertools.accumulate(1 if b in b"[{" else -1 for b in brackets), default=0) > MAX_DEPTH:
-        raise InvalidRequestError(f"The JSON is nested over {MAX_DEPTH} deep.")
+    _check_size(data)
+    if len(data) > MAX_ITEMS or data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        _count_items(data)
 
 
 def _refuse_constant(name: str) -> None:
@@ -130,16 +135,47 @@ def loads(data: bytes, *, bounded: bool = True) -> Any:
         raise InvalidRequestError(f"That is not JSON: {error}.") from None
 
 
+async def load(data: bytes, *, bounded: bool = True) -> Any:
+    """Like `loads`, but it lets the event loop run meanwhile."""
+    if len(data) <= json_decoder.PIECE:
+        return loads(data, bounded=bounded)
+    items = 0
+
+    def parse(piece: bytes, depth: int) -> Any:
+        nonlocal items
+        if bounded and piece[:1] in (
+            b"[",
+            b"{",
+        ):  # its outer brackets count as the comma that was cut
+            items = _count_items(piece, items - 1, depth)
+        return _DECODER.decode(piece.decode())
+
+    if bounded:
+        _check_size(data)
+    start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+    try:
+        return await run_in_steps(json_decoder.decode(memoryview(data)[start:], parse))
+    except SandroomError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"That is not JSON: {error}.") from None
+
+
 def _split(frame: str | bytes) -> tuple[bytes, Attached]:
     if isinstance(frame, str):
         return frame.encode(), NOTHING
-    end = _LENGTH.size + int.from_bytes(frame[: _LENGTH.size])
-    return frame[_LENGTH.size : end], Attached(memoryview(frame)[end:])
+    end = LENGTH.size + int.from_bytes(frame[: LENGTH.size])
+    return frame[LENGTH.size : end], Attached(memoryview(frame)[end:])
 
 
 def read_message(frame: str | bytes, *, bounded: bool = True) -> Message:
     text, attached = _split(frame)
     return Message(loads(text, bounded=bounded), attached)
+
+
+async def load_message(frame: str | bytes, *, bounded: bool = True) -> Message:
+    text, attached = _split(frame)
+    return Message(await load(text, bounded=bounded), attached)
 
 
 def check_message(frame: str | bytes) -> None:
@@ -158,7 +194,7 @@ def to_bytes(value: Any, attached: Attached) -> Any:
             case {"base64": str(text)}:
                 return base64.b64decode(text, validate=True)
             case {"attached": [int(start), int(end)]}:
-                return attached.take(start, end)
+                return bytes(attached.view(start, end))
     return value
 
 
@@ -226,33 +262,105 @@ def convert(value: Any, kind: Any, attached: Attached = NOTHING, *, strict: bool
         raise InvalidRequestError(f"Some text is not valid Unicode: {error}.") from None
 
 
-def _is_json(value: object) -> bool:
+def convert_in_steps(value: Any, kind: Any, attached: Attached = NOTHING) -> Steps[Any]:
+    """Like `convert`. The long lists of a struct are converted a run at a time."""
+    is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+    if not (is_struct and isinstance(value, dict)):
+        return convert(value, kind, attached)
+    lists: dict[str, list[Any]] = {}
+    for field in msgspec.structs.fields(kind):
+        items = value.get(field.name)
+        if get_origin(field.type) is list and isinstance(items, list) and not is_small(items):
+            lists[field.name] = []
+            for run, _ in runs(items):
+                lists[field.name] += convert(run, field.type, attached)
+                yield
+    rest = convert(value | {name: [] for name in lists}, kind, attached)
+    return msgspec.structs.replace(rest, **lists)
+
+
+def is_json(value: object) -> Steps[bool]:
     """Whether JSON holds it whole. This is far quicker than looking at each item in Python."""
+    if isinstance(value, str) and len(value) > PIECE:
+        for start in range(0, len(value), PIECE):
+            if not (yield from is_json(value[start : start + PIECE])):
+                return False
+            yield
+        return True
+    if isinstance(value, list | dict) and not is_small(value):
+        is_list = isinstance(value, list)
+        for run, size in runs(value if isinstance(value, list) else value.items()):
+            if size <= PIECE:
+                is_whole = _survives_json(run if is_list else dict(run))
+            elif is_list:
+                is_whole = yield from is_json(run[0])
+            else:
+                key, item = run[0]
+                is_whole = _survives_json({key: 0}) and (yield from is_json(item))
+            if not is_whole:
+                return False
+            yield
+        return True
+    return _survives_json(value)
+
+
+def _survives_json(value: object) -> bool:
+    if isinstance(value, set | frozenset | bytes):  # which may be large
+        return False
     try:
         return bool(msgspec.json.decode(msgspec.json.encode(value)) == value)
     except (TypeError, ValueError, ArithmeticError, RecursionError):
         return False
 
 
-def _value_fields(value: object) -> dict[str, Any]:
+async def _value_fields(value: object) -> dict[str, Any]:
     try:
-        return {"value": value} if _is_json(value) else tagged.encode({"value": value})
+        if await run_in_steps(is_json(value)):
+            return {"value": value}
+        encode = functools.partial(tagged.encode, {"value": value})
+        return encode() if is_small(value) else await in_own_thread(encode)
     except tagged.TooLarge as error:
         return {"truncated": True, "value_omitted": str(error)}
+    except RecursionError:
+        return {"truncated": True, "value_omitted": "it is too deep"}
+
+
+def _is_text(data: bytes) -> Steps[bool]:
+    for number, text in enumerate(decoded(data)):
+        if "\ufffd" in text:
+            return False
+        if number:
+            yield
+    return True
+
+
+async def reply_of(result: object) -> Any:
+    """Prepares a result for an encoder. Output is text, and bytes too where text loses some."""
+    if not isinstance(result, Result):
+        return result
+    fields = msgspec.structs.asdict(result)
+    for name in ("stdout", "stderr"):
+        fields[name] = Text(data := fields[f"{name}_bytes"])
+        if not data or await run_in_steps(_is_text(data)):
+            del fields[f"{name}_bytes"]
+    if isinstance(result, Cell):
+        fields["value"] = None
+        fields |= await _value_fields(result.value)
+    return fields
+
+
+def without_text(reply: Any) -> Any:
+    """Gives a reply's output as bytes alone, for a client that makes the text itself."""
+    if not (isinstance(reply, dict) and isinstance(reply.get("stdout"), Text)):
+        return reply
+    fields = dict(reply)
+    for name in ("stdout", "stderr"):
+        fields[f"{name}_bytes"] = fields.pop(name).data
+    return fields
 
 
 def plain(value: object, name_function: Callable[[Any], str] | None = None) -> Any:
-    """Converts a value for `dumps`. Output is text, with its bytes too where text loses some."""
-    bare = msgspec.structs.replace(value, value=None) if isinstance(value, Cell) else value
-    found = msgspec.to_builtins(bare, builtin_types=(bytes,), str_keys=True, enc_hook=name_function)
-    if isinstance(value, Result):
-        for name in ("stdout", "stderr"):
-            found[name] = getattr(value, name)
-            if "\ufffd" not in found[name]:
-                del found[f"{name}_bytes"]
-    if isinstance(value, Cell):
-        found |= _value_fields(value.value)
-    return found
+    return msgspec.to_builtins(value, builtin_types=(bytes,), str_keys=True, enc_hook=name_function)
 
 
 def _finite(value: Any) -> Any:
@@ -299,10 +407,32 @@ def operation_from(
     return op
 
 
-def result_from(kind: Any, value: Any, attached: Attached) -> Any:
+def _copied(data: memoryview) -> Steps[bytes]:
+    copy = io.BytesIO()
+    for start in range(0, len(data), 8 * PIECE):
+        copy.write(data[start : start + 8 * PIECE])
+        yield
+    return copy.getvalue()
+
+
+async def load_result(kind: Any, value: Any, attached: Attached) -> Any:
+    """Like `result_from`, but it lets the event loop run meanwhile."""
     if isinstance(kind, type) and issubclass(kind, Result):
         for name in ("stdout", "stderr"):
-            value.setdefault(f"{name}_bytes", value[name])
+            match value.setdefault(f"{name}_bytes", value.get(name)):
+                case {"attached": [int(start), int(end)]}:
+                    value[f"{name}_bytes"] = await run_in_steps(_copied(attached.view(start, end)))
+        if value.get("is_tagged"):
+            value["value"] = await in_own_thread(functools.partial(untagged, value["value"]))
+    return await run_in_steps(convert_in_steps(value, kind, attached))
+
+
+def result_from(kind: Any, value: Any, attached: Attached) -> Any:
+    if isinstance(value, msgspec.Struct):  # from `load_result`
+        return value
+    if isinstance(kind, type) and issubclass(kind, Result):
+        for name in ("stdout", "stderr"):
+            value.setdefault(f"{name}_bytes", value.get(name))
         if value.get("is_tagged"):
             value["value"] = tagged.loads(json.dumps(value["value"]))
     return convert(value, kind, attached)

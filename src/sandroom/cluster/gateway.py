@@ -20,7 +20,7 @@ from sandroom.cluster.peer import Peer
 from sandroom.cluster.routing import ForwardedIdempotency, Router
 from sandroom.cluster.status import PREVIEW_HEADER, SIGNED_PATH, workbench_pin
 from sandroom.cluster.tls import GRACE, cluster_tls
-from sandroom.server import catalog
+from sandroom.server import catalog, event_loop
 from sandroom.server.app import App, drain, run_in_background, stop_signals
 from sandroom.server.e2b.domain import Domain
 from sandroom.server.e2b.signed_urls import Signed, SignedUrl
@@ -152,6 +152,8 @@ async def running(
         await fleet.refresh()
         run_in_background(opened, fleet.monitor())
         run_in_background(opened, gateway.tracker.follow_moves())
+        run_in_background(opened, event_loop.release_memory(gateway.middleware))
+        run_in_background(opened, event_loop.measure_lag(gateway.middleware))
         listener = Listener()
         await listener.start(gateway, bound, tls)
         opened.push_async_callback(gateway.rpc.close)
@@ -163,6 +165,7 @@ async def serve(options: Options, source: StaticNodes | KubernetesNodes) -> None
     signalled = stop_signals()
     with LogWriter():
         async with running(options, source) as gateway:
+            event_loop.tune_interpreter()
             log("listening", url=gateway.url, nodes=gateway.describe()["nodes"])
             await signalled.wait()
             await drain(gateway.middleware, options.drain_seconds, signalled)

@@ -27,7 +27,7 @@ from sandroom.cluster.departures import Departures
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import PREVIEW_HEADER, SIGNED_PATH, STATUS_PATH, Status
 from sandroom.cluster.tls import GRACE, cluster_tls
-from sandroom.server import server, stopping
+from sandroom.server import event_loop, server, stopping
 from sandroom.server.app import begin_draining, run_in_background, stop_signals
 from sandroom.server.e2b.signed_urls import SignedUrl
 from sandroom.server.http.listener import Listener, bind
@@ -239,6 +239,7 @@ async def serve(options: Options, health_port: int) -> int:
     with LogWriter():
         async with running(options, health_port) as (node, heartbeats):
             heartbeats.add_done_callback(lambda _: signalled.set())
+            event_loop.tune_interpreter()
             await server.announce(node, run=node.membership.run)
             await signalled.wait()
             if not heartbeats.done():

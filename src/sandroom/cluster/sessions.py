@@ -1,14 +1,18 @@
 """A gateway's RPC sessions with one node, for one token. All of that token's clients share them."""
 
 import asyncio
+import io
 import ssl
 import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import astuple
+from websockets.asyncio.client import ClientConnection
 
+from sandroom.api import wire
 from sandroom.api.capture import Emit
 from sandroom.api.errors import (
     ForbiddenError,
@@ -17,11 +21,15 @@ from sandroom.api.errors import (
     SandroomError,
     UnauthorizedError,
 )
+from sandroom.api.json_encoder import PIECE
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import table
 from sandroom.api.operations.agents import GetAgent
 from sandroom.api.operations.base import Operation
 from sandroom.api.operations.databases import GetDatabase
+from sandroom.api.replay_buffer import Frame
 from sandroom.api.results import State
+from sandroom.api.slices import give_way
 from sandroom.sdk.transport.remote import NeverSentError, Remote
 from sandroom.sdk.transport.states import KnownStates
 from sandroom.server.middleware.open_transfers import OpenTransfers, names_transfer
@@ -105,6 +113,26 @@ class _Session(Remote):
             self.answers.discard(answer)
             self.weight -= weight
             self._last_used = time.monotonic()
+
+    async def _next_message(self, socket: ClientConnection) -> tuple[Frame, wire.Message]:
+        """Reads a large message in steps, since other tenants share the gateway's event loop."""
+        whole, is_text = io.BytesIO(), False
+        async for fragment in socket.recv_streaming():
+            is_text = isinstance(fragment, str)
+            whole.write(fragment.encode() if isinstance(fragment, str) else fragment)
+            if whole.tell() > PIECE:
+                await give_way()
+        frame = whole.getvalue()
+        if is_text:
+            received = wire.Message(await wire.load(frame, bounded=False))
+        else:
+            received = await wire.load_message(frame, bounded=False)
+        reply = received.value
+        if len(frame) > PIECE and "result" in reply and (call := self._calls.get(reply["id"])):
+            kind = table.result_type(type(call.op))
+            if isinstance(kind, type) and issubclass(kind, Struct):
+                reply["result"] = await wire.load_result(kind, reply["result"], received.attached)
+        return frame, received
 
     def fail_unsent_calls(self) -> None:
         """Tells the calls that never left that they did not run, so that they can go elsewhere."""

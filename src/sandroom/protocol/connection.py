@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from functools import partial
 
 from sandroom.api.errors import RoomLostError, SandroomError, SpawnError
+from sandroom.api.slices import Account, current_account
 from sandroom.linux.sockets import AsyncSocket, Listener
 from sandroom.protocol import frames
 from sandroom.protocol.frames import WORD, FrameReader, ProtocolError, Scope
 from sandroom.protocol.stream import OnOutput, Stream
 
 _RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
+_BULK = 4096  # on a server, the read after one of this size waits for the tenant's turn
+_FRAMES_IN_TURN = 32
 _SOCKET_TIMEOUT = 30
 _MAX_QUEUED = 256 << 20
 _FRAME_COST = 200  # the memory that a queued frame takes besides its bytes
@@ -40,6 +43,8 @@ class Connection:
         self._unanswered: set[int] = set()  # the slots of lookups
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader()
+        self._account: Account | None = None  # of the tenant that uses the room
+        self._undelivered: deque[tuple[int, int, int, bytes]] = deque()
         self._numbers = itertools.count(1)
         self._streams: dict[int, Stream] = {}
         self._wanted_sockets: dict[int, asyncio.Future[socket.socket]] = {}
@@ -67,6 +72,7 @@ class Connection:
     def new_stream(self, on_output: OnOutput) -> Stream:
         if self.failure:
             raise self.failure
+        self._account = current_account.get() or self._account
         stream = Stream(next(self._numbers), self.send, on_output)
         self._streams[stream.number] = stream
         return stream
@@ -198,24 +204,47 @@ class Connection:
         return True
 
     def _receive(self) -> None:
+        if self._read_some() and self._account:
+            self._loop.remove_reader(self._socket.fileno())
+            self._account.call_in_turn(partial(self._receive_in_turn, self._account, self._socket))
+
+    def _receive_in_turn(self, account: Account, channel: socket.socket) -> None:
+        if channel.fileno() < 0:  # it was detached meanwhile
+            return
+        if self._read_some():
+            account.call_in_turn(partial(self._receive_in_turn, account, channel))
+        elif channel.fileno() >= 0:
+            self._loop.add_reader(channel.fileno(), self._receive)
+
+    def _read_socket(self) -> bytes:
+        # Unless one is wanted, the kernel drops any descriptor that the room sends.
+        if len(self._received_fds) < len(self._wanted_sockets):
+            data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_SIZE, 1)
+            self._received_fds.extend(fds)
+        else:
+            data = self._socket.recv(_RECEIVE_SIZE)
+        if not data:
+            raise ConnectionResetError
+        return data
+
+    def _read_some(self) -> bool:
+        """Delivers some frames, and says whether the room is sending much."""
+        is_bulk, waiting = bool(self._undelivered), self._undelivered
         try:
-            # Unless one is wanted, the kernel drops any descriptor that the room sends.
-            if len(self._received_fds) < len(self._wanted_sockets):
-                data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_SIZE, 1)
-                self._received_fds.extend(fds)
-            else:
-                data = self._socket.recv(_RECEIVE_SIZE)
-            if not data:
-                raise ConnectionResetError
-            for frame in self._reader.feed(data):
-                if not self.failure:
-                    self._deliver(*frame)
+            if not waiting:
+                is_bulk = len(data := self._read_socket()) >= _BULK
+                waiting.extend(self._reader.feed(data))
+            for _ in range(_FRAMES_IN_TURN if self._account else len(waiting)):
+                if not waiting:
+                    break
+                self._deliver(*waiting.popleft())
         except BlockingIOError:
             pass
         except ProtocolError as error:
             self.lose(str(error))
         except OSError:
             self.lose(self.explain_end())
+        return (is_bulk or bool(waiting)) and self._socket.fileno() >= 0
 
     def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
         if stream := self._streams.get(number):
@@ -274,6 +303,7 @@ class Connection:
         for fd in itertools.chain(self._received_fds, *(fds for _, fds in self._unsent)):
             os.close(fd)
         self._unsent.clear()
+        self._undelivered.clear()
         while self._streams:
             self._streams.popitem()[1].end(failure)
         for reply in self._wanted_sockets.values():

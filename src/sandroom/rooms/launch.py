@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from sandroom.api.diagnostics import logger
 from sandroom.api.errors import UnsupportedError, WallUnavailableError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
+from sandroom.api.slices import current_account
 from sandroom.images.apt_layer import apt_layer, has_dpkg
 from sandroom.linux.host import machine_memory
 from sandroom.rooms.admission import MemoryAdmission
@@ -192,7 +193,11 @@ class Launcher:
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
         config = _in_tenant_cgroup(config, identity)
         size = _NEW_KERNEL if record.wall.own_kernel else _NEW_ROOM
-        async with self._memory.admit(identity, size):
+        account = current_account.get()
+        async with (
+            self._memory.admit(identity, size),
+            account.launches if account else nullcontext(),
+        ):
             if interfaces := _interfaces(identity):  # gVisor takes them only as it starts
                 instance = await driver.start(config, interfaces)
             else:

@@ -117,7 +117,8 @@ class App(ABC):
             usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
         storage = await self.middleware.call(who, ops.ListStorage(all_tenants=sees_all))
         tenant = None if sees_all else who.caller.tenant
-        text = self.middleware.metrics.render(tenant, self.count_rooms(), usage, storage)
+        buffered = {name: account.held for name, account in self.middleware.accounts.items()}
+        text = self.middleware.metrics.render(tenant, self.count_rooms(), usage, storage, buffered)
         return Response(text, media_type="text/plain; version=0.0.4")
 
 

@@ -1,7 +1,6 @@
 """A server that holds its own rooms: how it starts, runs and drains."""
 
 import asyncio
-import gc
 import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,8 +17,7 @@ from sandroom.api.capture import Emit
 from sandroom.api.operations.base import Operation
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SHARED_KERNEL
-from sandroom.linux.libc import trim_heap
-from sandroom.server import catalog, stopping
+from sandroom.server import catalog, event_loop, stopping
 from sandroom.server.app import App, begin_draining, run_in_background, stop_signals
 from sandroom.server.e2b.domain import Domain
 from sandroom.server.e2b.signed_urls import Signatures, Signed, SignedUrl
@@ -39,8 +37,6 @@ from sandroom.storage import space
 from sandroom.store.access import Access
 from sandroom.store.sqlite import Sqlite
 from sandroom.walls.catalog import WALLS, permitted_walls
-
-_RELEASE_INTERVAL = 10
 
 
 class Server(App):
@@ -113,22 +109,6 @@ class Server(App):
         return await self._signatures.find(url)
 
 
-async def _release_memory(middleware: Middleware) -> None:
-    """Returns freed memory to the system after calls have run.
-
-    A full garbage collection stops every room's calls, so it waits for an interval with none.
-    """
-    seen = collected = 0
-    while True:
-        await asyncio.sleep(_RELEASE_INTERVAL)
-        if middleware.calls != collected:
-            if middleware.calls == seen:
-                gc.collect()
-                collected = seen
-            seen = middleware.calls
-            await asyncio.to_thread(trim_heap)
-
-
 S = TypeVar("S", bound=Server)
 
 
@@ -158,7 +138,8 @@ async def running(
         await catalog.add_walls(wiring.factory, server.catalog, quick)
         # Their programs may have to be fetched, and a broken KVM takes seconds to fail.
         run_in_background(opened, catalog.add_walls(wiring.factory, server.catalog, slow))
-        run_in_background(opened, _release_memory(server.middleware))
+        run_in_background(opened, event_loop.release_memory(server.middleware))
+        run_in_background(opened, event_loop.measure_lag(server.middleware))
         try_again = partial(catalog.retry_walls, wiring.factory, server.catalog)
         run_in_background(opened, watch_disk(wiring, try_again))
         await server.before_listening()
@@ -187,6 +168,7 @@ async def serve(options: Options) -> None:
     signalled = stop_signals()
     with LogWriter():
         async with running(options, Server) as server:
+            event_loop.tune_interpreter()
             await announce(server)
             await signalled.wait()
             begin_draining(server.middleware, signalled)

@@ -110,6 +110,7 @@ def _ceiling_flags(command: F) -> F:
 @click.option("--max-snapshots", type=int)
 @click.option("--max-images", type=int)
 @click.option("--max-storage", metavar="SIZE", help="All that it stores, with its rooms' disks.")
+@click.option("--max-buffered", metavar="SIZE", help="Its output in the server's memory.")
 @click.option("--rate", type=float, help="Calls a second.")
 @click.option("--queue", type=int, help="Requests that may wait for a room.")
 @click.option("--queue-seconds", type=float, help="How long each may wait.")

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from sandroom.rooms.features.transcript import Recorder, Transcript
 
 _MAX_ITEMS = 1_000_000
-_QUICK_TO_READ = 4096  # bytes of a tagged value; a larger one is read off the loop
 _SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
 
 
@@ -46,15 +45,11 @@ class _Reply(msgspec.Struct):
 
 
 async def _read_value(reply: _Reply) -> Any:
-    def read() -> Any:
-        try:
-            return plain.decode_value(reply.value, reply.is_tagged, _MAX_ITEMS)
-        except plain.MALFORMED as error:
-            reply.value_omitted, reply.truncated = f"{error!s:.200}", True
-            return None
-
-    is_slow = reply.is_tagged and len(reply.value) > _QUICK_TO_READ
-    return await in_own_thread(read) if is_slow else read()
+    try:
+        return await plain.read_value(reply.value, reply.is_tagged, _MAX_ITEMS)
+    except plain.MALFORMED as error:
+        reply.value_omitted, reply.truncated = f"{error!s:.200}", True
+        return None
 
 
 class Interpreter:

@@ -18,6 +18,7 @@ from sandroom.api.errors import (
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Result
+from sandroom.api.slices import current_hold
 from sandroom.api.specs import check_environment, check_text
 from sandroom.protocol import frames
 from sandroom.rooms.features.watchdog import Watchdog
@@ -190,7 +191,7 @@ async def execute(
 ) -> Result:
     timeout = deadline(op.timeout, room.quota.timeout)
     payload, cwd = await command_payload(room, op)
-    capture = Capture(room.quota.output, emit)
+    capture = Capture(room.quota.output, emit, current_hold.get())
 
     def started(watchdog: Watchdog) -> None:
         watchdog.is_default = op.timeout is None

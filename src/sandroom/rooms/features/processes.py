@@ -1,6 +1,8 @@
 """Processes that run on while the caller does other things, and can be attached to again."""
 
 import asyncio
+import io
+import weakref
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,7 @@ from sandroom.api.errors import NotFoundError, WaitTimeoutError
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Output, ProcessInfo, Result, StreamName
+from sandroom.api.slices import Hold, Steps, current_account, run_in_steps
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
 from sandroom.rooms.features.commands import command_payload, spawn_failure
@@ -39,6 +42,30 @@ class OutputBuffer:
         self.start = self.end = 0
         self._limit = limit
         self._pieces: deque[tuple[StreamName, bytearray]] = deque()
+        self._hold: Hold | None = None
+        if account := current_account.get():
+            evict = weakref.WeakMethod(self._drop_older_half)
+            self._hold = account.hold(lambda: (method := evict()) and method(), can_shrink=True)
+            weakref.finalize(self, self._hold.close).atexit = False
+
+    def _drop_older_half(self) -> None:
+        self._drop((self.end - self.start + 1) // 2)
+        self._count()
+
+    def _drop(self, size: int) -> None:
+        """Drops up to so many of the oldest bytes."""
+        while size > 0 and self._pieces:
+            first = self._pieces[0][1]
+            dropped = min(size, len(first))
+            self.start, size = self.start + dropped, size - dropped
+            del first[:dropped]
+            if not first:
+                self._pieces.popleft()
+
+    def _count(self) -> None:
+        if self._hold:
+            size = self.end - self.start + len(self._pieces) * _PIECE_COST
+            self._hold.add(size - self._hold.size)
 
     @classmethod
     def for_room(cls, room: LinuxRoom) -> "OutputBuffer":
@@ -53,11 +80,8 @@ class OutputBuffer:
             self._pieces.append((name, bytearray(data)))
         self.end += len(data)
         while (excess := self._excess(keep_from)) > 0:
-            first = self._pieces[0][1]
-            self.start += min(excess, len(first))
-            del first[:excess]
-            if not first:
-                self._pieces.popleft()
+            self._drop(min(excess, len(self._pieces[0][1])))
+        self._count()
 
     def _excess(self, keep_from: int | None) -> int:
         overhead = max(len(self._pieces) - 1024, 0) * _PIECE_COST
@@ -102,8 +126,14 @@ class OutputBuffer:
             self.start = earlier.start
             self._pieces.extendleft((name, bytearray(data)) for name, data in earlier.pieces[::-1])
 
-    def joined(self, name: StreamName) -> bytes:
-        return b"".join(data for source, data in self._pieces if source == name)
+    def joined(self) -> Steps[dict[StreamName, bytes]]:
+        """Gives each stream's bytes. If some are dropped meanwhile, `start` says so."""
+        streams: dict[StreamName, io.BytesIO] = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
+        for number, (name, data) in enumerate(list(self._pieces)):
+            if number and number % 4 == 0:
+                yield
+            streams[name].write(data)
+        return {name: stream.getvalue() for name, stream in streams.items()}
 
 
 class SpawnedProcess:
@@ -223,11 +253,11 @@ class SpawnedProcess:
         except TimeoutError:
             raise WaitTimeoutError(f"Process {self.id} did not end in {timeout:g} s.") from None
         assert self._result
-        stdout, stderr = self._output.joined("stdout"), self._output.joined("stderr")
+        printed = await run_in_steps(self._output.joined())
         return replace(
             self._result,
-            stdout_bytes=stdout,
-            stderr_bytes=stderr,
+            stdout_bytes=printed["stdout"],
+            stderr_bytes=printed["stderr"],
             truncated=self._output.start > 0,
         )
 

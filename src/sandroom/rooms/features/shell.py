@@ -23,6 +23,7 @@ from sandroom.api.limits import deadline
 from sandroom.api.operations.contexts import ContextInfo, ExecInShell
 from sandroom.api.operations.rooms import Exec
 from sandroom.api.results import Cell
+from sandroom.api.slices import current_hold
 from sandroom.api.specs import check_environment, check_text
 from sandroom.images.bare_root import ROOMD
 from sandroom.protocol import frames
@@ -331,7 +332,8 @@ class Shell:
         if not (self._stream or await _has_bash(self._room)):
             assignments = "".join(f"{n}={shlex.quote(text)}; " for n, text in variables.items())
             return await self._run_without_bash(op, assignments + command, emit)
-        room, capture = self._room, Capture(self._room.quota.output, emit)
+        room = self._room
+        capture = Capture(room.quota.output, emit, current_hold.get())
         self._user = self._user or await commands.find_user(room, self._exec("").user)
         if cwd := None if op.cwd is None else room.path(op.cwd):
             await commands.call_helper(room, self._user, "stat", f"{cwd}/.", limit=8192)

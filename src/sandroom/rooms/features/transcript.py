@@ -8,6 +8,7 @@ import msgspec
 from sandroom.api import plain
 from sandroom.api.capture import STREAM_NAMES, Capture, Emit
 from sandroom.api.results import Cell, CellEvent, CellEventType, Span
+from sandroom.api.slices import Hold, current_hold
 from sandroom.protocol.frames import EARLIER
 from sandroom.rooms.features.cell_messages import Message, MessageReader
 
@@ -77,9 +78,14 @@ class Transcript:
     """
 
     def __init__(
-        self, text_limit: int | None, limit: int, emit: Emit | None, stream_displays: bool
+        self,
+        text_limit: int | None,
+        limit: int,
+        emit: Emit | None,
+        stream_displays: bool,
+        hold: Hold | None = None,
     ) -> None:
-        self.capture = Capture(text_limit, emit)
+        self.capture = Capture(text_limit, emit, hold)
         self._limit = self._left_to_stream = limit
         self._emit = emit if stream_displays else None
         self._clear()
@@ -93,9 +99,9 @@ class Transcript:
 
     def print(self, number: int, data: bytes) -> None:
         name = STREAM_NAMES[number]
-        start = len(self.capture.kept[name])
+        start = self.capture.buffers[name].tell()
         self.capture(number, data)
-        if (end := len(self.capture.kept[name])) == start:
+        if (end := self.capture.buffers[name].tell()) == start:
             return
         if self._clear_is_due:
             self._clear()
@@ -164,7 +170,7 @@ class Transcript:
         return {"outputs": outputs, "order": order}
 
     def events(self) -> list[CellEvent]:
-        stdout, stderr = map(bytes, self.capture.kept.values())
+        stdout, stderr = self.capture.kept.values()
         return Cell(exit_code=0, stdout_bytes=stdout, stderr_bytes=stderr, **self.fields()).events
 
 
@@ -212,7 +218,8 @@ class Recorder:
         return self._background
 
     def begin_cell(self, emit: Emit | None, stream_displays: bool) -> Transcript:
-        self.cell = Transcript(self._text_limit, self._limit, emit, stream_displays)
+        hold = current_hold.get()
+        self.cell = Transcript(self._text_limit, self._limit, emit, stream_displays, hold)
         return self.cell
 
     def end_cell(self) -> None:

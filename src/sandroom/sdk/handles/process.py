@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from sandroom.api.diagnostics import logger
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
@@ -99,6 +100,13 @@ class AsyncProcess:
             op = ops.ReadOutput(room=self._room, process=self.id, offset=self._offset)
             output = await self._link.call(op)
             self._unread = output.pieces[::-1]  # reversed, so that `pop` takes the oldest
+            size = sum(len(data) for _, data in output.pieces)
+            if (skipped := output.offset - size - self._offset) > 0:
+                logger.warning(
+                    "The process %s wrote %d bytes that were dropped before they were read.",
+                    self.id,
+                    skipped,
+                )
             self._offset = output.offset
             ended = output.ended
 

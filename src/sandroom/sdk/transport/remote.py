@@ -116,7 +116,7 @@ class Remote:
         default_wall: str | None = None,
         may_use_proxy: bool = True,
     ) -> None:
-        self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1&states=1"
+        self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1&states=1&tags=1&raw=1"
         self._states = states
         self._looking_up: set[str] = set()
         self._default_wall = default_wall
@@ -125,7 +125,7 @@ class Remote:
         self._tls = tls
         self._numbers = itertools.count(1)
         self._calls: dict[int, _PendingCall] = {}
-        self._replay_buffer = ReplayBuffer()
+        self._replay_buffer: ReplayBuffer[Frame] = ReplayBuffer()
         self._has_frames = asyncio.Event()
         self._session: asyncio.Task[None] | None = None
         self._callbacks = Callbacks()
@@ -278,8 +278,12 @@ class Remote:
         if call.is_abandoned:
             self._abandon(call)
 
-    def _receive(self, frame: Frame) -> None:
-        message, attached = wire.read_message(frame, bounded=False)
+    async def _next_message(self, socket: ClientConnection) -> tuple[Frame, wire.Message]:
+        frame = await socket.recv()
+        return frame, wire.read_message(frame, bounded=False)
+
+    def _receive(self, frame: Frame, received: wire.Message) -> None:
+        message, attached = received
         method, params = message.get("method"), message.get("params")
         if method == "rpc.ack":
             return self._replay_buffer.acknowledge(params["received"])
@@ -307,7 +311,7 @@ class Remote:
             self._finish(call, message, attached)
             del self._calls[number]
 
-    def _post_from_thread(self, replay_buffer: ReplayBuffer, frame: Frame) -> None:
+    def _post_from_thread(self, replay_buffer: ReplayBuffer[Frame], frame: Frame) -> None:
         def post() -> None:
             if replay_buffer is self._replay_buffer:  # otherwise the session that asked has ended
                 self._post(frame)
@@ -327,7 +331,7 @@ class Remote:
         writer = self._loop.create_task(self._write(socket))
         try:
             while True:
-                self._receive(await socket.recv())
+                self._receive(*await self._next_message(socket))
         finally:
             writer.cancel()
 

@@ -15,6 +15,7 @@ from sandroom.api.errors import (
     TooLargeError,
     WaitTimeoutError,
 )
+from sandroom.api.slices import give_way
 from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.messages import encode, text_of
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
@@ -28,6 +29,7 @@ STREAM = "application/connect+json"
 _HEAD = struct.Struct(">BI")
 _LAST = 2
 _KEEPALIVE = 30
+_SMALL_FRAME = 4096
 _CODES = {
     400: "invalid_argument",
     401: "unauthenticated",
@@ -91,7 +93,7 @@ async def received(request: Request, kind: type[T]) -> AsyncIterator[T]:
         data, more = await read_up_to(request, 1)
         unread += data
         for frame in split_frames(unread):
-            yield parse(wire.loads(frame), kind)
+            yield parse(await wire.load(frame), kind)
     if unread:
         raise InvalidRequestError("The last message is cut short.")
 
@@ -133,6 +135,11 @@ def stream(
                 reasons.append(error)
                 limit.reschedule(0)
 
+        async def send(message: Message) -> None:
+            await write(frame := _frame(message))
+            if len(frame) > _SMALL_FRAME:
+                await give_way()
+
         loop, keepalives = asyncio.get_running_loop(), []
         reasons: list[SandroomError] = [WaitTimeoutError("The call's time is up.", "Raise it.")]
         timer = loop.call_later(
@@ -140,7 +147,7 @@ def stream(
         )
         try:
             async with asyncio.timeout(seconds) as limit:
-                await work(lambda message: write(_frame(message)))
+                await work(send)
         except Exception as error:
             return end_frame(
                 reasons[-1] if type(error) is TimeoutError else as_sandroom_error(error)

@@ -1,23 +1,23 @@
 """The code interpreter's API: cells and contexts."""
 
-import asyncio
-import codecs
 import os
-from typing import Any, get_args
+from functools import partial
+from typing import get_args
 
-import msgspec
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError, NotFoundError
 from sandroom.api.operations import contexts
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import CellEvent
 from sandroom.server.e2b import results
-from sandroom.server.e2b.messages import body_of, encode
+from sandroom.server.e2b.messages import body_of
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
-from sandroom.server.http.replies import Streamed, Write, json_reply
+from sandroom.server.http.events import StreamedCall
+from sandroom.server.http.replies import Streamed, Write, json_reply, write_json
 
 _ALWAYS_LISTED = ("python", "javascript")  # E2B starts these contexts with the sandbox
 
@@ -57,10 +57,6 @@ async def _context_for(sandbox: AuthorizedSandbox, body: _Body) -> contexts.Cont
     raise NotFoundError(f"The sandbox has no context {body.context_id!r:.80}.")
 
 
-def _lines(*messages: dict[str, Any]) -> bytes:
-    return b"".join(encode(message) + b"\n" for message in messages)
-
-
 async def execute(sandbox: AuthorizedSandbox, request: Request) -> Response:
     body = await body_of(request, _Body)
     context = await _context_for(sandbox, body)
@@ -74,45 +70,27 @@ async def execute(sandbox: AuthorizedSandbox, request: Request) -> Response:
     )
 
     async def produce(write: Write) -> bytes:
-        unsent: list[tuple[str, bytearray]] = []  # bounded by the room's limit on output
-        changed = asyncio.Event()
-        new_decoder = codecs.getincrementaldecoder("utf-8")
-        decoders = {name: new_decoder("replace") for name in ("stdout", "stderr")}
+        send = partial(write_json, write, end=b"\n")
         last: list[CellEvent] = []  # the result, which needs the cell's value, and what follows it
-
-        def messages_of(name: str, data: bytearray) -> list[dict[str, Any]]:
-            if name != "display":
-                text = decoders[name].decode(data)
-                return [results.printed(name, text)] if text else []
-            event = msgspec.json.decode(data, type=CellEvent)
-            if event.type == "result" or (last and event.type == "display"):
-                last.append(event)
-            elif event.type == "display":  # E2B's protocol cannot update or clear one
-                return [results.shown(event.data)]
-            return []
-
-        def emit(name: str, data: bytes) -> None:
-            if not unsent or unsent[-1][0] != name or name == "display":
-                unsent.append((name, bytearray()))
-            unsent[-1][1].extend(data)
-            changed.set()
-
-        running = asyncio.ensure_future(sandbox.call(op, emit))
-        running.add_done_callback(lambda _: changed.set())
+        call = StreamedCall(partial(sandbox.call, op))
         try:
-            await write(
-                _lines({"type": "number_of_executions", "execution_count": context.cells + 1})
-            )
-            while unsent or not running.done():
-                await changed.wait()
+            await send({"type": "number_of_executions", "execution_count": context.cells + 1})
+            async for name, content in call.output():
                 await sandbox.check_token()
-                changed.clear()
-                messages = [each for name, data in unsent for each in messages_of(name, data)]
-                unsent.clear()
-                await write(_lines(*messages))
-            return _lines(*results.final(running.result(), last))
+                if isinstance(content, str):
+                    await send(results.printed(name, content))
+                    continue
+                event = wire.convert(await wire.load(content, bounded=False), CellEvent)
+                if event.type == "result" or (last and event.type == "display"):
+                    last.append(event)
+                elif event.type == "display":  # E2B's protocol cannot update or clear one
+                    await send(results.shown(event.data))
+            await sandbox.check_token()
+            for message in await results.final(call.running.result(), last):
+                await send(message)
+            return b""
         finally:
-            running.cancel()  # which interrupts the cell
+            call.stop()
 
     return Streamed("application/x-ndjson", produce)
 

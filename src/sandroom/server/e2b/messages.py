@@ -16,7 +16,7 @@ TRAFFIC_TOKEN = "e2b-traffic-access-token"
 
 
 async def body_of(request: Request, kind: type[T]) -> T:
-    return parse(wire.loads(await read_body(request) or b"{}") or {}, kind)
+    return parse(await wire.load(await read_body(request) or b"{}") or {}, kind)
 
 
 def encode(value: object) -> bytes:

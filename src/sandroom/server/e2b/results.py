@@ -5,9 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from sandroom.api import wire
 from sandroom.api.results import Cell, CellError, CellEvent
+from sandroom.api.slices import run_in_steps
 from sandroom.server.e2b.messages import encode
 
 _FORMATS = {
@@ -49,9 +51,11 @@ def shown(bundle: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _main_result(cell: Cell, bundle: dict[str, Any]) -> dict[str, Any]:
+async def _main_result(cell: Cell, bundle: dict[str, Any]) -> dict[str, Any]:
     result = shown(bundle) | {"is_main_result": True}
     if isinstance(cell.value, dict | list) and "json" not in result:
+        if await run_in_steps(wire.is_json(cell.value)):
+            return result | {"json": cell.value}
         # E2B's SDKs know no tags, so dates and their like become text, and NaN null.
         with suppress(TypeError, ValueError, RecursionError):
             result["json"] = msgspec.json.decode(msgspec.json.encode(cell.value))
@@ -68,11 +72,13 @@ def _error_of(cell: Cell) -> CellError | None:
     return cell.error
 
 
-def final(cell: Cell, unsent: list[CellEvent]) -> list[dict[str, Any]]:
+async def final(cell: Cell, unsent: list[CellEvent]) -> list[dict[str, Any]]:
     """Gives a cell's last messages. `unsent` starts with its result, if that was streamed."""
-    events = unsent or [event for event in cell.events if event.type == "result"]
+    unprinted = replace(cell, stdout_bytes=b"", stderr_bytes=b"")  # which saves decoding them
+    events = unsent or [event for event in unprinted.events if event.type == "result"]
     lines = [
-        _main_result(cell, it.data) if it.type == "result" else shown(it.data) for it in events
+        await _main_result(cell, it.data) if it.type == "result" else shown(it.data)
+        for it in events
     ]
     if cell.background:  # E2B has no place for it, and stdout is kept for the cell's own text
         lines.append(printed("stderr", "[from threads or processes of earlier cells]\n"))

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandroom.api.errors import ForbiddenError, NotFoundError, SandroomError, WrongMethodError
 from sandroom.api.rules import split_authority
+from sandroom.api.slices import give_way
 from sandroom.server.http.replies import error_reply
 from sandroom.server.logs import log
 from sandroom.server.middleware.calls import as_sandroom_error
@@ -92,5 +93,6 @@ class Guard:
             if known.status in (401, 403):
                 log_refusal(known, scope)
             if not started:  # otherwise the connection is cut, which the client can tell
+                await give_way()  # or a flood of refused requests would fill each iteration
                 reply = error_reply(known, scope, links_dashboard=has_dashboard)
                 await reply(scope, receive, sending)

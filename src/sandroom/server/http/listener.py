@@ -10,7 +10,9 @@ import h11
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from uvicorn.server import ServerState
+from websockets.protocol import State
 
 from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError, SandroomError
@@ -20,6 +22,8 @@ from sandroom.server.options import Options
 MAX_CONNECTIONS = 4096
 _HEAD_TIMEOUT = 75  # for a request's head; longer than a load balancer keeps an idle connection
 _DEADLINE = "sandroom.deadline"  # the key of a connection's _HeadDeadline in ASGI's `state`
+# The key that makes a `websocket.send` one fragment, with `is_binary`, `is_first` and `is_last`.
+FRAGMENT = "sandroom.fragment"
 
 
 def _abort(transport: asyncio.Transport) -> None:
@@ -89,6 +93,24 @@ class _Protocol(H11Protocol):
         self.transport.close()
 
 
+class _WebSocketProtocol(WebSocketsSansIOProtocol):
+    """uvicorn's WebSockets, which can also send a message in fragments. ASGI has no way to."""
+
+    async def send(self, message: Any) -> None:
+        if not message.get(FRAGMENT):
+            return await super().send(message)
+        await self.writable.wait()
+        if self.transport.is_closing() or self.conn.state is not State.OPEN:
+            raise ConnectionResetError
+        if not message["is_first"]:
+            self.conn.send_continuation(message["bytes"], message["is_last"])
+        elif message["is_binary"]:
+            self.conn.send_binary(message["bytes"], message["is_last"])
+        else:
+            self.conn.send_text(message["bytes"], message["is_last"])
+        self.transport.write(b"".join(self.conn.data_to_send()))
+
+
 def tls_context(options: Options) -> ssl.SSLContext | None:
     if not options.tls_cert:
         return None
@@ -145,7 +167,7 @@ class Listener:
             proxy_headers=False,
             timeout_keep_alive=_HEAD_TIMEOUT,
             h11_max_incomplete_event_size=64 << 10,
-            ws="websockets-sansio",
+            ws=_WebSocketProtocol,
             ws_max_size=wire.MAX_MESSAGE,
             ws_per_message_deflate=False,
         )

@@ -1,8 +1,8 @@
 """Reads requests and writes replies, for every HTTP handler."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -11,6 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from sandroom.api import wire
 from sandroom.api.errors import SandroomError, TooLargeError
+from sandroom.api.json_encoder import Encoder, is_small, size_of
+from sandroom.api.slices import current_account, current_hold, give_way, run_in_steps
 from sandroom.api.transfers import Download
 from sandroom.server.http.pages import error_page, is_navigation
 
@@ -19,12 +21,45 @@ Write = Callable[[bytes], Awaitable[None]]
 BYTES = "application/octet-stream"
 _BEARER = "bearer."  # a browser's WebSocket cannot set a header, only subprotocols
 BODY_TIMEOUT = 60
+_LARGEST_WRITE = 256 << 10
 
 
 def json_reply(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(wire.dumps(value), status, headers, "application/json")
+    if is_small(value):
+        return Response(wire.dumps(value), status, headers, "application/json")
+
+    async def produce(write: Write) -> bytes:
+        await write_json(write, value)
+        return b""
+
+    return Streamed("application/json", produce, status, headers)
+
+
+async def write_json(write: Write, value: object, end: bytes = b"") -> None:
+    """Writes a value of any size, and then `end`, to a streamed response."""
+    if is_small(value):
+        return await write(Encoder().whole(value).encode() + end)
+    with holding(await run_in_steps(size_of(value))):
+        for piece in Encoder().pieces(value):
+            if piece:
+                await write(piece)
+            await give_way()
+    if end:
+        await write(end)
+
+
+@contextmanager
+def holding(size: int) -> Iterator[None]:
+    """Counts bytes as held by this task's streamed response, for the length of the block."""
+    if hold := current_hold.get():
+        hold.add(size)
+    try:
+        yield
+    finally:
+        if hold:
+            hold.add(-size)
 
 
 def error_reply(error: SandroomError, scope: Scope, *, links_dashboard: bool = False) -> Response:
@@ -64,6 +99,7 @@ async def read_up_to(request: Request, size: int) -> tuple[bytes, bool]:
         size -= len(pieces[-1])
         if not message.get("more_body"):
             return b"".join(pieces), False
+        await give_way()
     return b"".join(pieces), True
 
 
@@ -108,23 +144,78 @@ class Streamed(Response):
 
     `produce` writes as it goes, and gives the last bytes. It is cancelled if the client leaves.
     Nothing is sent before its first write, so an early error is an ordinary reply.
+
+    What waits for the client counts against the tenant's `max_buffered`, in `current_hold`. If that
+    is evicted, the connection is cut before the body's end, which every HTTP client reports.
     """
 
-    def __init__(self, media_type: str, produce: Callable[[Write], Awaitable[bytes]]) -> None:
-        self._head = [(b"content-type", media_type.encode())]
+    def __init__(
+        self,
+        media_type: str,
+        produce: Callable[[Write], Awaitable[bytes]],
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.status_code = status
+        self.raw_headers = [(b"content-type", media_type.encode())]
+        if headers:
+            self.headers.update(headers)
         self._produce = produce
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        limit = asyncio.timeout(None)
+
+        def cut() -> None:
+            assert hold
+            hold.close()
+            limit.reschedule(0)
+
+        account = current_account.get()
+        hold = account.hold(cut) if account else None
+        current_hold.set(hold)
+        try:
+            async with limit:
+                await self._stream(Request(scope, receive), send)
+        except TimeoutError:
+            if limit.expired():
+                raise TooLargeError(
+                    "The server holds too much of this tenant's output, and dropped this reply.",
+                    "Read each reply to its end, or ask the operator to raise max_buffered.",
+                ) from None
+            raise
+        finally:
+            if hold:
+                hold.close()
+
+    async def _stream(self, request: Request, send: Send) -> None:
         started = False
+        whole = asyncio.Lock()  # so that a keepalive from another task cannot land inside a write
 
         async def write(data: bytes, more: bool = True) -> None:
             nonlocal started
             if not started:
                 started = True
-                await send({"type": "http.response.start", "status": 200, "headers": self._head})
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+                head = {"status": self.status_code, "headers": self.raw_headers}
+                await send({"type": "http.response.start", **head})
+            with holding(len(data)):
+                async with whole:
+                    for start in range(0, len(data) or 1, _LARGEST_WRITE):
+                        if start:
+                            await give_way()
+                        end = start + _LARGEST_WRITE
+                        body = {"body": data[start:end], "more_body": more or end < len(data)}
+                        await send({"type": "http.response.body", **body})
 
-        await write(await while_connected(Request(scope, receive), self._produce(write)), False)
+        await write(await while_connected(request, self._produce(write)), False)
+
+
+def bytes_reply(data: bytes) -> Response:
+    async def produce(write: Write) -> bytes:
+        return data
+
+    if len(data) <= _LARGEST_WRITE:
+        return Response(data, media_type=BYTES)
+    return Streamed(BYTES, produce, headers={"Content-Length": str(len(data))})
 
 
 async def file_reply(download: Download) -> Response:
@@ -142,4 +233,4 @@ async def file_reply(download: Download) -> Response:
         await opened.enter_async_context(download)
         first = await download.read()
         reading = opened.pop_all()
-    return Response(first, media_type=BYTES) if download.is_done else Streamed(BYTES, produce)
+    return bytes_reply(first) if download.is_done else Streamed(BYTES, produce)

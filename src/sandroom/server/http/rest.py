@@ -21,6 +21,7 @@ from sandroom.server.http.replies import (
     BYTES,
     Streamed,
     Write,
+    bytes_reply,
     file_reply,
     json_reply,
     read_body,
@@ -103,7 +104,7 @@ async def _download(call: Call, op: Any, length: int | None) -> Response:
         return chunk
 
     first = await read(0)
-    return Response(first, media_type=BYTES) if len(first) < _CHUNK else Streamed(BYTES, produce)
+    return bytes_reply(first) if len(first) < _CHUNK else Streamed(BYTES, produce)
 
 
 async def _upload(call: Call, op: Any, request: Request) -> Response:
@@ -139,11 +140,12 @@ async def _refuse_unused(kind: Kind, request: Request, query: dict[str, str]) ->
 
 async def _serve(middleware: Middleware, kind: Kind, request: Request) -> Response:
     who = await middleware.identities.of(token_of(request))
+    middleware.charge_to(who.caller)
     params: Any = _query(request) if request.scope["query_string"] else {}
     if takes_json(kind):
         if params:
             raise InvalidRequestError("This route takes JSON in the body, and no query.")
-        params = wire.loads(await read_body(request) or b"{}")
+        params = await wire.load(await read_body(request) or b"{}")
     else:
         await _refuse_unused(kind, request, params)
     if isinstance(params, dict):

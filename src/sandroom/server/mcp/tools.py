@@ -1,8 +1,9 @@
 """The tools that a model gets. None takes an argument that could open a door."""
 
 import base64
+import codecs
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import PurePosixPath
@@ -25,19 +26,21 @@ from sandroom.api.errors import (
     SandroomError,
     suggestion,
 )
+from sandroom.api.json_encoder import PIECE, decoded
 from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
 from sandroom.api.operations.contexts import ExecInShell
 from sandroom.api.results import Cell, CellEvent, describe_denials
+from sandroom.api.slices import in_slices, list_in_slices
 from sandroom.api.specs import RoomSpec
 from sandroom.server.mcp import sql_files
+from sandroom.server.mcp.excerpts import MAX_TEXT, Excerpt
 from sandroom.server.mcp.workbench import Workbench, wall_of
 
 Content = list[Any]
 Path = Annotated[str, Meta(description="A relative one starts at /workspace.")]
 Timeout = Annotated[float, Meta(gt=0, description="In seconds. It can only shorten the limit.")]
-_MAX_TEXT = 30_000
 _MAX_IMAGE = 4 << 20
 _MAX_IMAGES = 8
 _VARIABLES_LOST = "[the interpreter restarted: variables are gone]"
@@ -63,11 +66,14 @@ _LANGUAGE_CHOICES = {  # by the wall's own language
 }
 
 
-def _text(text: str, limit: int = _MAX_TEXT) -> types.TextContent:
-    if (extra := len(text) - limit) > 0:
-        half = limit // 2
-        text = f"{text[:half]}\n[{extra:,} characters left out]\n{text[-half:]}"
+def _content(text: str) -> types.TextContent:
     return types.TextContent(text=text.encode(errors="backslashreplace").decode())
+
+
+def _text(text: str) -> types.TextContent:
+    excerpt = Excerpt()
+    excerpt.add(text)
+    return _content(excerpt.shown())
 
 
 def _image(data: bytes) -> Content:
@@ -78,7 +84,7 @@ def _image(data: bytes) -> Content:
 def _picture(bundle: dict[str, Any]) -> Content:
     for mime in _SIGNATURES.values():
         with suppress(ValueError):
-            data = base64.b64decode(bundle.get(mime, ""))
+            data = base64.b64decode(bundle.get(mime, "")[: 2 * _MAX_IMAGE])
             if len(data) <= _MAX_IMAGE and (image := _image(data)):
                 return image
     return []
@@ -96,55 +102,94 @@ def _as_text(bundle: dict[str, Any]) -> str:
     return f"{plain} [an output of type {others}, not shown]".strip() if others else str(plain)
 
 
-def _render(events: list[CellEvent], images: Content) -> list[str | None]:
-    """Gives the lines for some outputs. None marks the place of each image that it adds."""
-    lines: list[str | None] = []
-    last = "stdout"
-    for event in events:
-        if event.text:
-            lines.append(event.text if event.type == last else f"[{event.type}]\n{event.text}")
-            last = event.type
-        elif len(images) < _MAX_IMAGES and (image := _picture(event.data)):
-            images += image
-            lines.append(None)
+def _in_short_spans(cell: Cell) -> Iterator[CellEvent]:
+    """Yields a cell's events, with a long text as several."""
+    printed = {"stdout": cell.stdout_bytes, "stderr": cell.stderr_bytes}
+    order = cell.order
+    if order is None:
+        yield from (CellEvent("stdout", text) for text in decoded(cell.stdout_bytes))
+        yield from (CellEvent("stderr", text) for text in decoded(cell.stderr_bytes))
+        yield from replace(cell, stdout_bytes=b"", stderr_bytes=b"").events
+        return
+    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in printed}
+    for span in order:
+        if (data := printed.get(span.type)) is None:
+            yield from replace(cell, order=[span]).events
+            continue
+        for start in range(span.start, span.end, PIECE):
+            end = min(start + PIECE, span.end)
+            yield CellEvent(
+                span.type, decoders[span.type].decode(data[start:end], end == len(data))
+            )
+
+
+class _Transcript:
+    """What a model is shown of a result: texts, with an image between each two."""
+
+    def __init__(self) -> None:
+        self.images: Content = []
+        self.texts = [Excerpt()]
+        self._ends_line = False  # a newline is held back, since a text does not end in one
+
+    def _extend(self, text: str) -> None:
+        self.texts[-1].add("\n" * self._ends_line + text.removesuffix("\n"))
+        self._ends_line = text.endswith("\n")
+
+    def add_line(self, text: str) -> None:
+        if text:
+            self._ends_line |= bool(self.texts[-1].length)
+            self._extend(text)
+
+    async def add_events(self, events: Iterable[CellEvent]) -> None:
+        stream, is_open = "stdout", False
+        async for (event,) in in_slices(events, 1):
+            if event.type not in ("stdout", "stderr"):
+                is_open = False
+                self._add_display(event.data)
+            elif event.text and event.type == stream and is_open:
+                self._extend(event.text)
+            elif event.text:
+                self.add_line(
+                    event.text if event.type == stream else f"[{event.type}]\n{event.text}"
+                )
+                stream, is_open = event.type, True
+
+    def _add_display(self, bundle: dict[str, Any]) -> None:
+        if len(self.images) < _MAX_IMAGES and (image := _picture(bundle)):
+            self.images += image
+            self.texts.append(Excerpt())
+            self._ends_line = False
         else:
-            lines.append(_as_text(event.data))
-    return lines
+            self.add_line(_as_text(bundle))
 
 
-def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToolResult:
+async def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToolResult:
     """Renders a command's or a cell's result for a model, with each image in its place."""
-    images: Content = []
-    lines = _render(result.events, images)
+    shown = _Transcript()
+    await shown.add_events(_in_short_spans(result))
     if result.error:
-        lines.append(result.error.traceback or result.error.message)
+        shown.add_line(result.error.traceback or result.error.message)
     if result.state_lost:
-        lines.append(if_lost)
+        shown.add_line(if_lost)
     if result.background:
-        lines.append("[from threads or processes of earlier cells]")
-        lines += _render(result.background, images)
+        shown.add_line("[from threads or processes of earlier cells]")
+        await shown.add_events(result.background)
     if result.denials:
-        lines.append(f"[network denied]\n{describe_denials(result.denials)}")
+        shown.add_line(f"[network denied]\n{describe_denials(result.denials)}")
     if result.stopped_by:
-        lines.append(f"[stopped by {result.stopped_by}]")
+        shown.add_line(f"[stopped by {result.stopped_by}]")
     if result.exit_code:
-        lines.append(f"[exit code {result.exit_code}]")
+        shown.add_line(f"[exit code {result.exit_code}]")
     if result.truncated:
-        lines.append("[output was cut]")
-    between_images: list[list[str]] = [[]]
-    for line in lines:
-        if line is None:
-            between_images.append([])
-        elif line:
-            between_images[-1].append(line.removesuffix("\n"))
-    texts = ["\n".join(group) for group in between_images]
-    texts[0] = texts[0] or ("[image]" if images else "[no output]")  # clients expect text first
-    share = _MAX_TEXT // max(sum(map(bool, texts)), 1)
-    if sum(map(len, texts)) <= _MAX_TEXT:
-        share = _MAX_TEXT
+        shown.add_line("[output was cut]")
+    texts, images = shown.texts, shown.images
+    if not texts[0].length:  # clients expect text first
+        texts[0].add("[image]" if images else "[no output]")
+    lengths = [text.length for text in texts if text.length]
+    share = MAX_TEXT if sum(lengths) <= MAX_TEXT else MAX_TEXT // len(lengths)
     content: Content = []
     for number, text in enumerate(texts):
-        content += [_text(text, share)] if text else []
+        content += [_content(text.shown(share))] if text.length else []
         content += images[number : number + 1]
     return types.CallToolResult(content=content, is_error=not result.ok)
 
@@ -166,7 +211,7 @@ class RunCode(Tool):
     timeout: Timeout | None = None
 
     async def use(self, workbench: Workbench) -> types.CallToolResult:
-        return _report(await workbench.in_room(ops.RunCell, **asdict(self)))
+        return await _report(await workbench.in_room(ops.RunCell, **asdict(self)))
 
 
 class RunCommand(Tool):
@@ -180,7 +225,7 @@ class RunCommand(Tool):
 
     async def use(self, workbench: Workbench) -> types.CallToolResult:
         fields = {"command": self.command, "stdin": self.stdin.encode(), "timeout": self.timeout}
-        return _report(await workbench.in_room(ExecInShell, **fields), _SHELL_LOST)
+        return await _report(await workbench.in_room(ExecInShell, **fields), _SHELL_LOST)
 
 
 class ReadFile(Tool):
@@ -196,9 +241,9 @@ class ReadFile(Tool):
         )
         if image := _image(data):
             return image if len(data) < _MAX_IMAGE else "The image is over 4 MiB. Shrink it first."
-        content = [_text(data[:_MAX_TEXT].decode(errors="replace"))]
-        if len(data) > _MAX_TEXT:
-            content.append(_text(f"[there is more, from offset {self.offset + _MAX_TEXT}]"))
+        content = [_text(data[:MAX_TEXT].decode(errors="replace"))]
+        if len(data) > MAX_TEXT:
+            content.append(_text(f"[there is more, from offset {self.offset + MAX_TEXT}]"))
         return content
 
 
@@ -223,7 +268,8 @@ class ListFiles(Tool):
 
     async def use(self, workbench: Workbench) -> str:
         files = await workbench.in_room(ops.ListFiles, path=self.path, recursive=self.recursive)
-        return "\n".join(f"{f.type}\t{f.size}\t{f.name}" for f in files) or "[empty]"
+        lines = await list_in_slices(f"{f.type}\t{f.size}\t{f.name}" for f in files)
+        return "\n".join(lines) or "[empty]"
 
 
 class Seed(Struct, forbid_unknown_fields=True):

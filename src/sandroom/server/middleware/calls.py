@@ -1,7 +1,7 @@
 """The path of every protocol's calls: rate limit, draining, paging, idempotency and metrics."""
 
 import asyncio
-import json
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -18,15 +18,19 @@ from sandroom.api.errors import (
     SandroomError,
     unavailable,
 )
+from sandroom.api.json_encoder import Encoder, is_small
 from sandroom.api.operations import table
 from sandroom.api.operations.base import Operation
+from sandroom.api.slices import current_account, current_hold, give_way
 from sandroom.server.logs import log, log_failure
+from sandroom.server.middleware.accounts import TenantAccount
 from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.middleware.metrics import Metrics
 from sandroom.server.middleware.open_transfers import OpenTransfers, names_transfer
 from sandroom.server.middleware.paging import Paging, page_of
 from sandroom.server.middleware.remainders import Remainders
+from sandroom.server.middleware.scheduler import Scheduler
 from sandroom.server.middleware.states import StateFeed
 from sandroom.service.handler import Caller
 
@@ -48,6 +52,17 @@ def as_sandroom_error(error: Exception) -> SandroomError:
         return error
     log_failure(error)
     return InternalError("Sandroom has a bug.")
+
+
+async def _fingerprint(request: object) -> str:
+    encoder = Encoder(sort_keys=True)
+    if is_small(request):
+        return encoder.whole(request)
+    digest = hashlib.sha256()
+    for piece in encoder.pieces(request):
+        digest.update(piece)
+        await give_way()
+    return digest.hexdigest()
 
 
 class ActiveCall(NamedTuple):
@@ -76,6 +91,16 @@ class Middleware:
         self.remainders = Remainders()
         self.states = StateFeed()
         self._active_by_tenant: Counter[str] = Counter()
+        self._scheduler = Scheduler()
+        self.accounts: dict[str, TenantAccount] = {}
+
+    def charge_to(self, caller: Caller) -> TenantAccount:
+        """Charges what this task does from now on, and the tasks that it starts, to the tenant."""
+        if not (account := self.accounts.get(caller.tenant)):
+            account = self.accounts[caller.tenant] = TenantAccount(caller.tenant, self._scheduler)
+        account.follow(caller.policy)
+        current_account.set(account)
+        return account
 
     def _admit(self, caller: Caller, op: Operation[Any]) -> None:
         if self.is_closed:
@@ -89,20 +114,36 @@ class Middleware:
         if self._active_by_tenant[caller.tenant] >= most:
             raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
 
-    async def _dispatch_counted(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
+    async def _dispatch_counted(
+        self, caller: Caller, account: TenantAccount, op: Operation[Any], emit: Emit | None
+    ) -> Any:
         if self._is_cut and op.can_be_cancelled:
             raise _cut_short()
         self._active_by_tenant[caller.tenant] += 1
-        scope = asyncio.timeout(None)
+        scope, overflow = asyncio.timeout(None), None
+
+        def stop() -> None:
+            nonlocal overflow
+            hold.close()
+            if op.can_be_cancelled and not scope.expired():
+                overflow = account.overflow_error()
+                scope.reschedule(0)
+
+        hold, outer_hold = account.hold(stop), current_hold.get()
+        current_hold.set(hold)
         try:
             async with scope:
                 self.under_way[scope] = ActiveCall(op, time.monotonic())
+                if self._active_by_tenant[caller.tenant] > 1:  # they start one by one, in order
+                    await account.next_turn()
                 return await self._dispatch(caller, op, emit)
         except TimeoutError:
             if scope.expired():
-                raise _cut_short() from None
+                raise overflow or _cut_short() from None
             raise
         finally:
+            hold.close()
+            current_hold.set(outer_hold)
             self.under_way.pop(scope, None)
             self._active_by_tenant[caller.tenant] -= 1
 
@@ -110,7 +151,7 @@ class Middleware:
         """Cancels the calls that are under way, but for those that commit or clean up."""
         self.is_closed = self._is_cut = True
         for scope, call in self.under_way.items():
-            if call.op.can_be_cancelled:
+            if call.op.can_be_cancelled and not scope.expired():
                 scope.reschedule(0)
 
     async def call(
@@ -123,6 +164,7 @@ class Middleware:
     ) -> R:
         """Runs an operation. A later call of a request that was admitted is not `rate_limited`."""
         caller = who.caller
+        account = self.charge_to(caller)
         started = time.perf_counter()
         outcome = "cancelled"
         if op.delays_shutdown:
@@ -130,7 +172,7 @@ class Middleware:
         try:
             if rate_limited:
                 self._admit(caller, op)
-            work = self._dispatch_counted(caller, op, emit)
+            work = self._dispatch_counted(caller, account, op, emit)
             result: R = await (work if op.can_be_cancelled else asyncio.shield(work))
             outcome = "ok"
             return result
@@ -167,14 +209,14 @@ class Middleware:
         bind: Callable[[Any], None] | None = None,
         transfers: OpenTransfers | None = None,
     ) -> Any:
-        """Runs an operation that came as JSON, and gives its result as JSON.
+        """Runs an operation that came as JSON, and gives its result ready for an encoder.
 
         `key` is an idempotency key. `bind` puts callables in place of the host functions that the
         request names.
         """
         if not isinstance(params := request.value, dict):
             raise InvalidRequestError("The request must be a JSON object.")
-        fingerprint = "" if key is None else json.dumps([kind.route, params], sort_keys=True)
+        fingerprint = "" if key is None else await _fingerprint([kind.route, params])
         paging = None
         if kind.is_paged:
             stated = {name: params.pop(name) for name in Paging.__struct_fields__ if name in params}
@@ -189,8 +231,8 @@ class Middleware:
             if paging:
                 return await page_of(partial(self.call, who), op, paging, who, self.remainders)
             if transfers is not None and names_transfer(op):
-                return wire.plain(await transfers.track(partial(self.call, who), op))
-            return wire.plain(await self.call(who, op, emit))
+                return await transfers.track(partial(self.call, who), op)
+            return await wire.reply_of(await self.call(who, op, emit))
 
         if key is None:
             return await work()

@@ -10,10 +10,12 @@ from typing import Any
 
 from sandroom.api import wire
 from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomError
+from sandroom.api.json_encoder import size_of
+from sandroom.api.slices import run_in_steps
 
 KEPT_SECONDS = 86400
 KEPT_KEYS = 10_000  # for each tenant
-_KEPT_BYTES = 16 << 20
+_KEPT_BYTES = 48 << 20  # of memory, which is about three times a small result's JSON
 
 
 @dataclass(slots=True)
@@ -24,14 +26,19 @@ class _Entry:
     size: int = 0
 
 
-async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None]:
-    """Gives the result and the error. The error is JSON, as a traceback would keep the request."""
+async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None, int]:
+    """Gives the result, the error and their size.
+
+    The error is JSON, as a traceback would keep the request.
+    """
+    outcome: tuple[Any, dict[str, Any] | None]
     try:
-        return await work, None
+        outcome = await work, None
     except SandroomError as error:
         if error.status in (429, 503):
             raise
-        return None, wire.error_to_json(error)
+        outcome = None, wire.error_to_json(error)
+    return outcome[0], outcome[1], await run_in_steps(size_of(outcome))
 
 
 class Idempotency:
@@ -59,7 +66,7 @@ class Idempotency:
         if task.cancelled() or task.exception():
             return self._drop(tenant, key)  # so that it can be tried again
         if key in entries:
-            entries[key].size = len(wire.dumps(task.result()))
+            entries[key].size = task.result()[-1]
             self._sizes[tenant] += entries[key].size
         for entry in entries.values():
             if self._sizes[tenant] <= _KEPT_BYTES:
@@ -90,7 +97,7 @@ class Idempotency:
             )
         if not (outcome := entries[key].outcome):
             raise ConflictError("That request has run, and its result is gone.", "Use a new key.")
-        result, error = await asyncio.shield(outcome)
+        result, error, _ = await asyncio.shield(outcome)
         if error:
             raise wire.error_from_json(error)
         return result

@@ -17,6 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from sandroom.api.metering import StorageUsage, UsageRow
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+_LAG = "sandroom_event_loop_lag_seconds"
 _USAGE = {
     "rooms": ("rooms_started", "Rooms that have started."),
     "awake_seconds": ("awake_seconds", "Time for which rooms were awake."),
@@ -70,6 +71,12 @@ class Metrics:
             registry=self._registry,
             buckets=_BUCKETS,
         )
+        self.loop_lag = Histogram(
+            _LAG,
+            "How late the event loop ran a timer, ten times a second.",
+            registry=self._registry,
+            buckets=(0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
+        )
 
     def count_call(self, tenant: str, operation: str, outcome: str, seconds: float) -> None:
         self._calls.labels(tenant, operation, outcome).inc()
@@ -81,9 +88,14 @@ class Metrics:
         rooms: RoomCounts,
         usage: Sequence[UsageRow],
         storage: Sequence[StorageUsage],
+        buffered: Mapping[str, int],
     ) -> bytes:
         """Gives one tenant's series in Prometheus's text format, or all series for None."""
         families = [*self._registry.collect(), *_room_gauges(rooms), *_storage_gauges(storage)]
+        held = GaugeMetricFamily("sandroom_buffered_bytes", "Output in memory.", labels=["tenant"])
+        for owner, size in buffered.items():
+            held.add_metric([owner], size)
+        families.append(held)
         for field, (name, text) in _USAGE.items():
             family = CounterMetricFamily(f"sandroom_{name}", text, labels=["tenant", "wall"])
             for row in usage:

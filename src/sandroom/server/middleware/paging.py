@@ -110,4 +110,4 @@ async def page_of(
     following = _cursor_after(page, op, start) if rest.items else None
     if following and not isinstance(op, ops.ListRecords):
         remainders.keep(who, op, following, rest)
-    return {"items": wire.plain(page), "next": following}
+    return {"items": page, "next": following}

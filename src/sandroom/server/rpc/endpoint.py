@@ -1,6 +1,7 @@
 """JSON-RPC 2.0 on a WebSocket: connections, and the sessions that can outlast them."""
 
 import asyncio
+import itertools
 from collections import Counter
 from contextlib import suppress
 
@@ -13,13 +14,18 @@ from sandroom.api.errors import (
     StoreError,
     UnauthorizedError,
 )
+from sandroom.api.json_encoder import PIECE
 from sandroom.api.replay_buffer import LINGER
+from sandroom.api.slices import give_way
+from sandroom.server.http.listener import FRAGMENT
 from sandroom.server.http.replies import token_of
 from sandroom.server.middleware.calls import Middleware
+from sandroom.server.rpc.frames import LargeFrame
 from sandroom.server.rpc.session import Session
 
 MAX_SESSIONS = 1024  # for each tenant
 _RECHECK_SECONDS = 1
+_STREAK = 8  # messages in a row, after which other work may go first
 _UNAUTHORIZED, _OVERFLOWED = 4401, 4429
 
 
@@ -37,6 +43,7 @@ class Rpc:
         """Gives the session that the connection resumes, or else a new one."""
         who = await self._middleware.identities.of(token)
         self._middleware.identities.check_rate(who.caller)
+        self._middleware.charge_to(who.caller)
         query = socket.query_params
         name = query.get("session", "")
         if len(name) > 64:
@@ -53,12 +60,16 @@ class Rpc:
         if self._counts[who.caller.tenant] >= MAX_SESSIONS:
             raise BusyError(f"This tenant has {MAX_SESSIONS} RPC sessions.")
         self._counts[who.caller.tenant] += 1
-        session = Session(
-            self._middleware, who, name, binary="binary" in query, sends_states="states" in query
-        )
+        session = Session(self._middleware, who, name, query, self._on_overflow)
         if name:
             self._resumable[key] = session
         return session
+
+    def _on_overflow(self, session: Session) -> None:
+        """A session that has a connection is ended by `_supervise`."""
+        if isinstance(timer := self._owners.get(session), asyncio.TimerHandle):
+            timer.cancel()
+            self._owners[session] = asyncio.get_running_loop().call_later(0, self._end, session)
 
     def _end(self, session: Session) -> None:
         del self._owners[session]
@@ -76,12 +87,16 @@ class Rpc:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _read(self, socket: WebSocket, session: Session, token: str | None) -> None:
+        counts = itertools.count(1)
         while (message := await socket.receive())["type"] == "websocket.receive":
             try:
                 session.who, session.refusal = await self._middleware.identities.of(token), None
             except StoreError as error:  # dropping the connection would only make the client wait
                 session.refusal = error
-            session.receive(message["bytes"] if message.get("text") is None else message["text"])
+            frame = message["bytes"] if message.get("text") is None else message["text"]
+            await session.receive(frame)
+            if next(counts) % _STREAK == 0 or len(frame) > PIECE:
+                await give_way()
             if not session.name:  # a resumable one has to go on reading acknowledgements
                 await session.has_space.wait()
         raise WebSocketDisconnect(message["code"])
@@ -89,16 +104,35 @@ class Rpc:
     async def _write(self, socket: WebSocket, session: Session) -> None:
         if session.name:
             await socket.send_text(session.hello())
-        while True:
-            frame = await session.next_frame()
-            await socket.send(
-                {"type": "websocket.send", "text" if isinstance(frame, str) else "bytes": frame}
-            )
+        for count in itertools.count(1):
+            if isinstance(frame := await session.next_frame(), LargeFrame):
+                await self._write_fragments(socket, session, frame)
+            else:
+                kind = "text" if isinstance(frame, str) else "bytes"
+                await socket.send({"type": "websocket.send", kind: frame})
+            if session.has_backlog and (count % _STREAK == 0 or len(frame) > PIECE):
+                await give_way()
+            del frame  # or it would be held until there is another
+
+    async def _write_fragments(
+        self, socket: WebSocket, session: Session, frame: LargeFrame
+    ) -> None:
+        message = {"type": "websocket.send", FRAGMENT: True, "is_binary": frame.is_binary}
+        is_first = True
+        for data in frame.fragments():
+            if data:
+                await socket.send(message | {"bytes": data, "is_first": is_first, "is_last": False})
+                is_first = False
+                session.update_backpressure()  # which tells its hold that the client is reading
+            await give_way()
+        await socket.send(message | {"bytes": b"", "is_first": False, "is_last": True})
 
     async def _supervise(self, session: Session, token: str | None) -> None:
         """Raises once the token is no longer valid, or the client has left too much unread."""
-        while not session.has_overflowed:
-            await asyncio.sleep(_RECHECK_SECONDS)
+        while not session.has_overflowed.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RECHECK_SECONDS):
+                    await session.has_overflowed.wait()
             with suppress(StoreError):  # calls that are under way go on
                 await self._middleware.identities.of(token)
         raise BusyError("Too much is unread.")
@@ -135,7 +169,8 @@ class Rpc:
         finally:
             for job in jobs:
                 job.cancel()
-            if self._owners.get(session) is task and session.name and not code:
+            can_resume = session.name and not code and not session.has_overflowed.is_set()
+            if self._owners.get(session) is task and can_resume:
                 loop = asyncio.get_running_loop()
                 self._owners[session] = loop.call_later(LINGER, self._end, session)
             elif self._owners.get(session) is task:

@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,18 +15,21 @@ from sandroom.api.errors import (
     SandroomError,
     suggestion,
 )
+from sandroom.api.json_encoder import is_small, size_of
 from sandroom.api.operations import table
 from sandroom.api.replay_buffer import Frame, ReplayBuffer
 from sandroom.api.results import State
+from sandroom.api.slices import Steps, run_at_once, run_in_steps
+from sandroom.api.threads import in_own_thread
 from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 from sandroom.server.middleware.identities import Identity
 from sandroom.server.middleware.open_transfers import OpenTransfers
+from sandroom.server.rpc.frames import LargeFrame, frame_of, with_basic_tags
 from sandroom.server.rpc.host_functions import HostFunctions
 
 MAX_CALLS = 1024
 MAX_BATCH = 100
 _PAUSE_AT = 8 << 20  # with this many bytes unread, no call starts until the client has read
-_END_AT = 192 << 20  # with this many, the session ends
 _FRAME_COST = 1024  # bytes counted for each frame, beside its own
 _PARSE_ERROR = -32700
 _BAD_REQUEST = -32600
@@ -63,18 +67,28 @@ class Session:
     """
 
     def __init__(
-        self, middleware: Middleware, who: Identity, name: str, *, binary: bool, sends_states: bool
+        self,
+        middleware: Middleware,
+        who: Identity,
+        name: str,
+        flags: Container[str],
+        on_overflow: Callable[["Session"], None],
     ) -> None:
+        """`flags` are the names in the URL's query."""
         self.who = who
         self.refusal: SandroomError | None = None  # why its token cannot be checked just now
         self.name = name
-        self.replay_buffer = ReplayBuffer()
-        self.has_overflowed = False
+        self.replay_buffer: ReplayBuffer[Frame | LargeFrame] = ReplayBuffer()
+        self.has_overflowed = asyncio.Event()
+        self._on_overflow = on_overflow
+        self._hold = middleware.charge_to(who.caller).hold(self._overflow)
         self.has_space = asyncio.Event()
         self.has_space.set()
         self._middleware = middleware
-        self._binary = binary
-        self._sends_states = sends_states
+        self._binary = "binary" in flags
+        self._omits_text = "raw" in flags
+        self._reads_all_tags = "tags" in flags or "states" in flags
+        self._sends_states = "states" in flags
         self._followed: set[str] = set()  # rooms
         self._describing_rooms: weakref.WeakSet[asyncio.Future[Any]] = weakref.WeakSet()  # replies
         self._loop = asyncio.get_running_loop()
@@ -82,9 +96,14 @@ class Session:
         self.tasks: set[asyncio.Task[Any]] = set()
         self._by_id: dict[object, asyncio.Task[Any]] = {}
         self._request_bytes = 0  # of the requests that are under way
-        self._batch_bytes = 0  # of the replies that wait for the rest of their batch
+        self._pending_bytes = 0  # of the messages that wait to be encoded, or for their batch
+        self._batch_bytes = 0  # of those. They pause no call, since their batch may wait for it.
         self._large_replies = asyncio.Semaphore(2)
-        self._functions = HostFunctions(self._send, self.has_space.wait, sends_releases=bool(name))
+        self._functions = HostFunctions(
+            self._send,
+            self.has_space.wait,
+            sends_releases=bool(name),
+        )
         self._transfers = OpenTransfers()
         self._ended = False
 
@@ -93,43 +112,62 @@ class Session:
         return str(wire.dumps({"jsonrpc": "2.0", "method": "rpc.hello", "params": params}))
 
     @property
-    def _buffered_bytes(self) -> int:
-        return self.replay_buffer.size + _FRAME_COST * len(self.replay_buffer)
+    def has_backlog(self) -> bool:
+        return self.replay_buffer.has_unwritten
 
-    def _update_backpressure(self) -> None:
-        if self._buffered_bytes < _PAUSE_AT:
+    def update_backpressure(self) -> None:
+        size = self.replay_buffer.size + _FRAME_COST * len(self.replay_buffer)
+        size += self._pending_bytes
+        if size - self._batch_bytes < _PAUSE_AT:
             self.has_space.set()
         else:
             self.has_space.clear()
+        self._hold.add(size - self._hold.size)
+
+    def _overflow(self) -> None:
+        self._hold.close()
+        self.has_overflowed.set()
+        self._on_overflow(self)
+
+    def _encode(self, message: object, size: int) -> Steps[Frame | LargeFrame]:
+        try:
+            return (yield from frame_of(message, size, attach=self._binary))
+        except (
+            TypeError,
+            ValueError,
+            RecursionError,
+        ) as error:  # a caller must not be left waiting
+            number = message.get("id") if isinstance(message, dict) else None
+            return wire.dumps(_failure(number, _FAILED, as_sandroom_error(error)))
+
+    def _post(self, frame: Frame | LargeFrame) -> None:
+        if not (self._ended or self.has_overflowed.is_set()):
+            self.replay_buffer.put(frame)
+            self.update_backpressure()
+            self._has_frames.set()
 
     def _send(self, message: object) -> None:
-        self.has_overflowed |= self._buffered_bytes > _END_AT
-        if not (self._ended or self.has_overflowed):
-            try:
-                frame = wire.dumps(message, attach=self._binary)
-            except (TypeError, ValueError) as error:  # a bug, which must not leave a caller waiting
-                number = message.get("id") if isinstance(message, dict) else None
-                frame = wire.dumps(_failure(number, _FAILED, as_sandroom_error(error)))
-            self.replay_buffer.put(frame)
-            self._update_backpressure()
-            self._has_frames.set()
+        """Queues a message at once, which keeps it in order with the others."""
+        size = 0 if is_small(message) else run_at_once(size_of(message))
+        self._post(run_at_once(self._encode(message, size)))
 
     def _notify(self, method: str, **params: object) -> None:
         self._send({"jsonrpc": "2.0", "method": method, "params": params})
 
-    async def next_frame(self) -> Frame:
+    async def next_frame(self) -> Frame | LargeFrame:
         while True:
             if not self.name:
                 self.replay_buffer.acknowledge(self.replay_buffer.written)
-            self._update_backpressure()
+            self.update_backpressure()
             if (frame := self.replay_buffer.take()) is not None:
                 return frame
             self._has_frames.clear()
             await self._has_frames.wait()
 
-    def receive(self, frame: Frame) -> None:
+    async def receive(self, frame: Frame) -> None:
+        """If this is cancelled, the frame has had no effect, and has not been counted."""
         try:
-            message, attached = wire.read_message(frame)
+            message, attached = await wire.load_message(frame)
         except SandroomError as error:
             self._count_received(frame)
             return self._send(_failure(None, _PARSE_ERROR, error))
@@ -137,7 +175,7 @@ class Session:
             case {"method": "rpc.ack", "params": {"received": count}} if self.name:
                 with suppress(ValueError):
                     self.replay_buffer.acknowledge(count)
-                return self._update_backpressure()
+                return self.update_backpressure()
             case list() if any(map(_asks_for_large_reply, message)):
                 refusal = InvalidRequestError("A batch cannot read files.", "Send those alone.")
                 self._send(_failure(None, _BAD_REQUEST, refusal))
@@ -145,7 +183,8 @@ class Session:
                 replies = [
                     self._handle(each, attached, len(frame) // len(message)) for each in message
                 ]
-                self._track(self._loop.create_task(self._send_batch([*filter(None, replies)])))
+                if due := [*filter(None, replies)]:
+                    self._track(self._loop.create_task(self._send_replies(due, is_batch=True)))
             case _:
                 if reply := self._handle(message, attached, len(frame)):
                     reply.add_done_callback(self._send_reply)
@@ -162,21 +201,27 @@ class Session:
         task.add_done_callback(self.tasks.discard)
 
     def _send_reply(self, reply: asyncio.Future[Any]) -> None:
-        self._send(reply.result())
-        self._follow_room(reply)
+        if is_small(message := reply.result()):
+            self._post(run_at_once(self._encode(message, 0)))
+            self._follow_room(reply)
+        elif not self._ended:
+            self._track(self._loop.create_task(self._send_replies([reply], is_batch=False)))
 
-    async def _send_batch(self, replies: list[asyncio.Future[Any]]) -> None:
+    async def _send_replies(self, replies: list[asyncio.Future[Any]], *, is_batch: bool) -> None:
         size = 0
         try:
             for finished in asyncio.as_completed(map(asyncio.shield, replies)):
-                more = len(wire.dumps(await finished))
+                more = await run_in_steps(size_of(await finished))
                 size += more
-                self._batch_bytes += more
-                self.has_overflowed |= self._batch_bytes > _END_AT
+                self._pending_bytes += more
+                self._batch_bytes += more * is_batch
+                self.update_backpressure()
+            messages = [reply.result() for reply in replies]
+            frame = await run_in_steps(self._encode(messages if is_batch else messages[0], size))
         finally:
-            self._batch_bytes -= size
-        if replies:
-            self._send([reply.result() for reply in replies])
+            self._pending_bytes -= size
+            self._batch_bytes -= size * is_batch
+        self._post(frame)
         for reply in replies:
             self._follow_room(reply)
 
@@ -267,11 +312,17 @@ class Session:
         )
         if not kind.has_large_reply:
             await self.has_space.wait()
-            return await answer()
+            return await self._for_client(await answer())
         # Otherwise many small requests could all have their large replies in memory at once.
         async with self._large_replies:
             await self.has_space.wait()
             return await answer()
+
+    async def _for_client(self, result: Any) -> Any:
+        if not self._reads_all_tags and isinstance(result, dict) and result.get("is_tagged"):
+            value = await in_own_thread(partial(with_basic_tags, result["value"]))
+            result = result | {"value": value}
+        return wire.without_text(result) if self._omits_text else result
 
     def _send_output(self, number: object, stream: str, data: bytes) -> None:
         self._notify("output", id=number, stream=stream, data=data)
@@ -285,7 +336,7 @@ class Session:
         if self._ended or reply not in self._describing_rooms:
             return
         described = reply.result()["result"]
-        room, state = described["id"], described["state"]
+        room, state = described.id, described.state
         if state == "closed":
             return
         self._followed.add(room)
@@ -308,7 +359,7 @@ class Session:
         self._ended = True
         self._functions.end()
         self.replay_buffer = ReplayBuffer()
-        self.has_overflowed = False
+        self._hold.close()
         self.has_space.set()
         for room in self._followed:
             self._middleware.states.unsubscribe(room, self._send_state)

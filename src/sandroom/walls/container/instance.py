@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
 _STOP_TIMEOUT = 10
+_FEW_BYTES, _FEW_FILES = 2 << 20, 500  # which the kernel frees in about a millisecond
 _COPY_UP_TIMEOUT = 300
 _IDLE_MEMORY = 2 << 20  # at most, of a container in which only roomd runs
 HOST_RAN_OUT = "the host ran out of memory"
@@ -104,10 +105,11 @@ class ContainerInstance:
         self._root = f"/proc/{container.pid}/root"
         self.proc = f"{self._root}/proc"
         self._held = held
-        self._uppers = []  # opened now, before any code could put something else there
+        self._uppers: list[int] = []  # opened now, before any code could put something else there
+        self._open_uppers = held.enter_context(ExitStack())
         for path in (UPPER, UPPER_USR) if config.system_layer else (UPPER,):
             upper = locks.opened(self._root + path, os.O_RDONLY | os.O_DIRECTORY)
-            self._uppers.append(held.enter_context(upper))
+            self._uppers.append(self._open_uppers.enter_context(upper))
         self.disk = self._unreleased_disk = disk
         # While this is open, the end of the room's last process does not wait for its unmounts.
         self._mounts = locks.open(f"/proc/{container.pid}/ns/mnt") if disk else None
@@ -281,6 +283,22 @@ class ContainerInstance:
         try:
             self.connection.close(RoomClosedError("The room is closed."))
         finally:
+            await self._discard(disk)
+
+    def _has_many_files(self) -> bool:
+        space = os.fstatvfs(self._uppers[0])
+        size = (space.f_blocks - space.f_bfree) * space.f_frsize
+        return size > _FEW_BYTES or space.f_files - space.f_ffree > _FEW_FILES
+
+    async def _discard(self, disk: "Disk | None") -> None:
+        """Closing the last descriptor of a tmpfs frees all its files, before the call returns."""
+        async with AsyncExitStack() as afterwards:
+            with suppress(OSError):  # it has been destroyed before
+                if not self.disk and self._has_many_files():
+                    uppers = self._open_uppers.pop_all()
+                    afterwards.push_async_callback(
+                        lambda: run_to_completion(asyncio.to_thread(uppers.close))
+                    )
             await discard(
                 self.container,
                 self.cgroup,

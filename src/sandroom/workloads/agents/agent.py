@@ -1,6 +1,7 @@
 """One agent in its room: its repository, its conversations, and what counts as success."""
 
 import asyncio
+import io
 import re
 import time
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -61,7 +62,7 @@ class _CliOutput(Capture):
 
     def __call__(self, number: int, data: bytes) -> None:
         if number == 2:
-            self.kept["stderr"] = (self.kept["stderr"] + data)[-_KEPT_STDERR:]
+            self.buffers["stderr"] = io.BytesIO((self.kept["stderr"] + data)[-_KEPT_STDERR:])
         elif not self.aborted.done():
             self._adapter.feed(data)
             if self._adapter.should_abort:

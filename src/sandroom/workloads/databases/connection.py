@@ -14,7 +14,7 @@ from sandroom.api.errors import SandroomError
 from sandroom.api.settings import printable
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.workloads.databases.driver import Driver, Request
-from sandroom.workloads.databases.replies import Failure, Malformed, read_result
+from sandroom.workloads.databases.replies import Failure, Malformed, read_large_result
 
 T = TypeVar("T")
 Mode = Literal["query", "execute", "stream"]
@@ -124,7 +124,7 @@ class Connection:
             if reply.error:
                 raise _error(reply.error)
             try:
-                return read_result(reply, kind)
+                return await read_large_result(reply, kind)
             except Malformed:
                 raise driver.kill("sent a malformed result, and was stopped") from None
         except DatabaseError as error:

@@ -1,6 +1,7 @@
 """What a driver says, with no I/O. SQL can take a driver over, so all of it is hostile."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -9,6 +10,9 @@ from msgspec import Meta, Struct
 from sandroom.api import plain
 from sandroom.api.database_values import check_form
 from sandroom.api.databases import Page
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.slices import run_in_steps
+from sandroom.api.threads import in_own_thread
 
 T = TypeVar("T")
 Text = Annotated[str, Meta(max_length=4000)]
@@ -63,13 +67,33 @@ class ReplyReader:
             self._line += piece
 
 
+def _check_rows(page: Page) -> None:
+    if not {len(page.types), *(len(row) for row in page.rows)} <= {len(page.columns)}:
+        raise Malformed
+    check_form(page.rows, depth=-1)
+
+
 def read_result(reply: Reply, kind: type[T]) -> T:
     try:
         result = plain.decode(reply.result, kind, _MAX_ITEMS)
         if isinstance(result, Page):
-            if not {len(result.types), *map(len, result.rows)} <= {len(result.columns)}:
-                raise Malformed
-            check_form(result.rows, depth=-1)
+            _check_rows(result)
     except plain.MALFORMED:
+        raise Malformed from None
+    return result
+
+
+async def read_large_result(reply: Reply, kind: type[T]) -> T:
+    """Like `read_result`, but it lets the event loop run meanwhile."""
+    if len(reply.result) <= plain.QUICK_TO_READ:
+        return read_result(reply, kind)
+    from sandroom.api import wire
+
+    try:
+        fields = await run_in_steps(plain.decode_in_steps(reply.result, _MAX_ITEMS))
+        result: T = await run_in_steps(wire.convert_in_steps(fields, kind))
+        if isinstance(result, Page):
+            await in_own_thread(partial(_check_rows, result))
+    except (*plain.MALFORMED, InvalidRequestError):
         raise Malformed from None
     return result

@@ -324,6 +324,19 @@ ROWS: dict[str, Row | UntimedRow] = {
         "memory of an idle gVisor room", "memory.idle_gvisor_rooms", size=30
     ),
     "server_load": UntimedRow("a server under 200 clients", "server.server_load", size=5000),
+    "neighbour_output": UntimedRow(
+        "`true` beside a tenant that floods binary output", "fairness.beside_output", size=9
+    ),
+    "neighbour_listing": UntimedRow(
+        "`true` beside a tenant that lists 50,000 files", "fairness.beside_listing", size=9
+    ),
+    "neighbour_rooms": UntimedRow(
+        "`true` beside a tenant that creates rooms", "fairness.beside_rooms", size=9
+    ),
+    "call_memory": UntimedRow(
+        "a server's memory for a call's binary output", "fairness.call_memory", size=64
+    ),
+    "server_ceiling": UntimedRow("what one server process can do", "fairness.ceiling", size=4000),
     "server_transfer": UntimedRow(
         "a server's memory during transfers", "server.server_transfer", size=1024
     ),

@@ -14,7 +14,7 @@ LOGIN_SHELL = ["/bin/bash", "-l", "-c", "true"]
 def e2b_command() -> Work:
     from e2b import Sandbox
 
-    with served() as (port, token, _):
+    with served() as (port, token, *_):
         url = f"http://127.0.0.1:{port}"
         os.environ.update(E2B_API_URL=url, E2B_SANDBOX_URL=url, E2B_API_KEY=token)
         os.environ["E2B_DOMAIN"] = "e2b.invalid"  # so that no SDK can fall back to E2B's service
@@ -26,7 +26,7 @@ def e2b_command() -> Work:
 def _rest() -> Iterator[Callable[[list[str]], float]]:
     import httpx2
 
-    with served() as (port, token, _):
+    with served() as (port, token, *_):
         url = f"http://127.0.0.1:{port}"
         headers = {"Authorization": f"Bearer {token}"}
         with httpx2.Client(base_url=url, headers=headers, trust_env=False) as http:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sandroom
 from sandroom.api.settings import Settings
@@ -41,12 +41,20 @@ def _start(stack: ExitStack, env: dict[str, str], role: str, *flags: str) -> tup
     return port, server.pid
 
 
-@contextmanager
-def served(*, as_cluster: bool = False) -> Iterator[tuple[int, str, int]]:
-    """Runs a server, and yields its port, a token and its process id.
+class Served(NamedTuple):
+    port: int
+    token: str  # of a tenant with no rate limit
+    pid: int
+    token_of_other_tenant: str  # which has the default terms
 
-    The server has a home of its own, so that no token is left in the user's.
-    """
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+@contextmanager
+def served(*, as_cluster: bool = False) -> Iterator[Served]:
+    """Runs a server. It has a home of its own, so that no token is left in the user's."""
     with ExitStack() as stack:
         home = tempfile.mkdtemp(prefix="sandroom-bench-")
         stack.callback(discard, Path(home))
@@ -61,10 +69,10 @@ def served(*, as_cluster: bool = False) -> Iterator[tuple[int, str, int]]:
             port, pid = _start(stack, env, "gateway", "--node", f"127.0.0.1:{node}")
         else:
             port, pid = _start(stack, env, "serve")
-        yield port, token, pid
+        yield Served(port, token, pid, access.create_token("other", SCOPES, 3600))
 
 
-def _caller(port: int, token: str) -> Callable[..., http.client.HTTPResponse]:
+def caller(port: int, token: str) -> Callable[..., http.client.HTTPResponse]:
     connection = http.client.HTTPConnection("127.0.0.1", port, blocksize=_MIB)
 
     def call(method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
@@ -76,7 +84,7 @@ def _caller(port: int, token: str) -> Callable[..., http.client.HTTPResponse]:
 
 
 def exec_over_rpc(*, as_cluster: bool = False) -> Work:
-    with served(as_cluster=as_cluster) as (port, token, _):
+    with served(as_cluster=as_cluster) as (port, token, *_):
         client = sandroom.connect(f"http://127.0.0.1:{port}", token)
         with client, sandroom.Room(client=client) as room:
             yield lambda: expect(room.exec([TRUE]).ok)
@@ -87,13 +95,13 @@ def exec_through_gateway() -> Work:
 
 
 def exec_over_rest() -> Work:
-    with served() as (port, token, _):
-        call = _caller(port, token)
+    with served() as (port, token, *_):
+        call = caller(port, token)
         path = f"/api/rooms/{json.load(call('POST', '/api/rooms', {}))['id']}/exec"
         yield lambda: expect(json.load(call("POST", path, {"command": [TRUE]}))["exit_code"] == 0)
 
 
-def _mebibytes(pid: int, field: str) -> float:
+def mebibytes(pid: int, field: str) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
@@ -122,33 +130,33 @@ def server_load(count: int) -> Iterator[str]:
         )
         return outcomes
 
-    with served() as (port, token, pid):
+    with served() as (port, token, pid, _):
         for label, rooms in (("warm-up", min(1200, count)), ("measured", count)):
             started = time.monotonic()
             outcomes = asyncio.run(round_of(f"http://127.0.0.1:{port}", token, rooms))
             taken = time.monotonic() - started
             time.sleep(min(25, 2 + count / 100))  # in a lull, a server gives memory back
             descriptors = len(os.listdir(f"/proc/{pid}/fd"))
-            state = f"{descriptors} descriptors, {_mebibytes(pid, 'VmRSS'):.1f} MiB"
+            state = f"{descriptors} descriptors, {mebibytes(pid, 'VmRSS'):.1f} MiB"
             yield f"{label}: {dict(outcomes)} in {taken:.0f} s; then {state}"
 
 
 def server_transfer(count: int) -> Iterator[str]:
     """`count` MiB in and out, over REST and then through the SDK."""
-    with served() as (port, token, pid), tempfile.NamedTemporaryFile() as file:
-        call, block = _caller(port, token), os.urandom(_MIB)
+    with served() as (port, token, pid, _), tempfile.NamedTemporaryFile() as file:
+        call, block = caller(port, token), os.urandom(_MIB)
         room = json.load(call("POST", "/api/rooms", {"limits": {"disk": 2 * count * _MIB}}))["id"]
         path = f"/api/rooms/{room}/files/content?path=f"
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-        before = _mebibytes(pid, "VmRSS")
+        before = mebibytes(pid, "VmRSS")
         expect(call("PUT", path, (block for _ in range(count))).read() == b"")
         reply = call("GET", path)
         expect(sum(reply.read(_MIB) == block for _ in range(count + 1)) == count)
-        grown = _mebibytes(pid, "VmHWM") - before
+        grown = mebibytes(pid, "VmHWM") - before
         yield f"{count} MiB over REST: the peak grew by {grown:.1f} MiB"
         with sandroom.connect(f"http://127.0.0.1:{port}", token) as client:
             handle = sandroom.Room.connect(room, client=client)
             handle.download("f", file.name)
             handle.upload(file.name, "f")
             expect(handle.stat("f").size == count * _MIB)
-        yield f"and over RPC: by {_mebibytes(pid, 'VmHWM') - before:.1f} MiB in all"
+        yield f"and over RPC: by {mebibytes(pid, 'VmHWM') - before:.1f} MiB in all"
