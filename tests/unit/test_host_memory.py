@@ -1,9 +1,13 @@
 """How headroom is read, and who gives way. tests/integration has a host that really runs out."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from sandroom import SandroomError
 from sandroom.api.results import Result
+from sandroom.cluster.placement import ranked
+from sandroom.cluster.status import Status
 from sandroom.integrations.common import raise_if_host_failed, with_notes
 from sandroom.linux import cgroups
 from sandroom.linux.cgroups import Location, MemoryGauge, MemoryReading
@@ -110,3 +114,14 @@ def test_an_eval_does_not_blame_the_model_for_the_host():
     with pytest.raises(SandroomError, match="The host ran out"):
         raise_if_host_failed(result)
     raise_if_host_failed(Result(exit_code=137, stopped_by="memory"))
+
+
+def test_a_gateway_prefers_a_node_with_headroom():
+    def node(name, taken, free_memory):
+        fixed = {"draining": False, "wall": "container", "walls": ["container"], "max_rooms": 10}
+        status = Status(run=name, name=name, taken=taken, free_memory=free_memory, **fixed)
+        return SimpleNamespace(status=status, placed=0)
+
+    nodes = [node("short", 0, -0.01), node("scarce", 0, 0.05), node("busy", 5, 0.6)]
+    nodes.append(node("full", 10, 0.9))
+    assert [each.status.name for each in ranked(nodes, None, None)][:2] == ["busy", "scarce"]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.01, 1
+_INTERVAL = 0.25
 _IDLE_RATIO = 10  # of waiting to measuring, so that many rooms do not keep a core busy
 _REFRESH = 5  # seconds, after which scores are set again, in case a room has changed its own
 _GRACE = 0.1  # seconds, in which the kernel deals with a fast allocation. One kill is enough.
@@ -70,7 +71,8 @@ class MemoryArbiter:
         self._scores: dict[LinuxRoom, _Score] = {}
         self._unrelieved: set[LiveRoom] = set()  # a kill there has freed nothing
         self._short_since: float | None = None
-        self._measured_at = self._cost = 0.0
+        self._next_round = 0.0
+        self._rest = 0.0  # the least seconds between two rounds
         self._has_rooms = asyncio.Event()
         self._dropping: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "sandroom-memory")  # other work must not delay it
@@ -91,10 +93,19 @@ class MemoryArbiter:
         while await self._has_rooms.wait():
             wait: float = _LONGEST_WAIT
             with logging_failure("Sharing out the host's memory"):
-                await self._round()
-                reading = self._shares.reading
-                wait = (reading.headroom - reading.reserve) / FASTEST_GROWTH
-            await asyncio.sleep(min(max(wait, _SHORTEST_WAIT, self._cost), _LONGEST_WAIT))
+                reading, least = self._admission.read(), _SHORTEST_WAIT
+                if not self._is_steady(reading):
+                    await self._round()
+                    reading, least = self._shares.reading, max(least, self._rest)
+                wait = max((reading.headroom - reading.reserve) / FASTEST_GROWTH, least)
+            await asyncio.sleep(min(wait, _LONGEST_WAIT))
+
+    def _is_steady(self, now: MemoryReading) -> bool:
+        """Whether the last round still holds. One reading costs far less than a round."""
+        last = self._shares.reading
+        has_moved = abs(now.headroom - last.headroom) > last.headroom / 16
+        has_work = self._short_since or self._admission.wanted
+        return not (has_moved or has_work or time.monotonic() >= self._next_round)
 
     async def _round(self) -> None:
         rooms: defaultdict[str, list[LiveRoom]] = defaultdict(list)
@@ -105,18 +116,11 @@ class MemoryArbiter:
             self._has_rooms.clear()  # after this round, which lifts the limits
         driver = self._drivers.base_if_prepared()
         cgroups = driver.tenant_cgroups if driver and driver.memory_cgroup else None
-        if rooms and not cgroups and self._is_steady():
-            return
-        self._cost = await self._in_thread(lambda: self._measure(rooms, cgroups)) * _IDLE_RATIO
+        self._rest = await self._in_thread(lambda: self._measure(rooms, cgroups)) * _IDLE_RATIO
+        # One tenant's growth can hide behind what another frees, so rounds also come at intervals.
+        self._next_round = time.monotonic() + max(_INTERVAL, self._rest * _IDLE_RATIO)
         self._set_scores(rooms)
         await self._relieve(rooms)
-
-    def _is_steady(self) -> bool:
-        """Without cgroups every process has to be read, so that is done only after a change."""
-        now, last = self._admission.read(), self._shares.reading
-        has_moved = abs(now.headroom - last.headroom) > last.headroom / 16
-        is_recent = time.monotonic() < self._measured_at + max(_REFRESH, self._cost * _IDLE_RATIO)
-        return is_recent and not has_moved and now.headroom >= 2 * now.reserve
 
     def _measure(
         self, rooms: Mapping[str, Sequence[LiveRoom]], cgroups: "TenantCgroups | None"
@@ -134,8 +138,7 @@ class MemoryArbiter:
                 in_cgroups[tenant] = cgroups.held(tenant, len(own))
                 held[tenant] += in_cgroups[tenant]
         reading = self._admission.gauge.read(count)
-        self._measured_at = time.monotonic()
-        self._shares.update(held, reading, self._measured_at)
+        self._shares.update(held, reading, time.monotonic())
         if cgroups:
             # A limit is a sum of two readings, and is wrong by whatever changed between them.
             moved = abs(cgroups.held("", count) - in_cgroups[""]) if rooms else 0
@@ -190,9 +193,7 @@ class MemoryArbiter:
         elif killable and headroom < reserve:
             room = max(killable, key=killable.__getitem__)
             await self._kill_process(room, sizes[room].total)
-        else:  # only files are left, and nobody needs their memory yet
-            self._cost = max(self._cost, len(sizes) * _SHORTEST_WAIT / 10)
-            return
+        # Otherwise only files are left, and nobody needs their memory yet.
         self._short_since = None
 
     async def _kill_process(self, room: LiveRoom, held: int) -> None:
