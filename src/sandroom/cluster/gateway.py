@@ -97,11 +97,13 @@ class Gateway(App):
     def count_rooms(self) -> RoomCounts:
         rooms: Counter[tuple[str, str, str]] = Counter()
         queued: Counter[str] = Counter()
+        reclaimed: Counter[str] = Counter()
         for peer in self._fleet.peers.values():
             for tenant, wall, state, count in peer.status.rooms:
                 rooms[tenant, wall, state] += count
             queued.update(peer.status.waiting)
-        return RoomCounts(rooms, queued)
+            reclaimed.update(peer.status.reclaimed)
+        return RoomCounts(rooms, queued, reclaimed)
 
     async def _holder(self, room: str) -> Peer | None:
         peer = await self.tracker.holder(room)

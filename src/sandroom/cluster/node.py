@@ -174,6 +174,7 @@ class Node(server.Server):
 
     async def _status(self, request: Request) -> Response:
         counts = self.count_rooms()
+        memory = self.wiring.memory.read()
         status = Status(
             run=self.membership.run,
             name=self.name,
@@ -186,6 +187,8 @@ class Node(server.Server):
             waiting=list(Counter(counts.queued).elements()),
             is_full=space.is_full(self.home),
             cached=self.cached,
+            free_memory=(memory.headroom - 2 * memory.reserve) / memory.total,
+            reclaimed=dict(counts.reclaimed),
         )
         return json_reply(to_builtins(status))
 

@@ -23,6 +23,8 @@ class Status(Struct, frozen=True, kw_only=True):
     waiting: list[str] = []
     is_full: bool = False  # its disk: it gets no new rooms, but still deletes
     cached: frozenset[str] = frozenset()
+    free_memory: float = 1  # the part of its memory that new rooms may take: 0 or less if they wait
+    reclaimed: dict[str, int] = {}  # as in RoomCounts
 
 
 def run_of(room: str) -> str | None:

@@ -95,7 +95,8 @@ class Server(App):
         rooms = self.registry.rooms(None)
         return RoomCounts(
             open=Counter((room.tenant, room.enforced.wall, room.state) for room in rooms),
-            queued=self._admission.queued(),
+            queued=self._admission.queued() + self.wiring.memory.queued,
+            reclaimed=self.wiring.memory.reclaimed,
         )
 
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:

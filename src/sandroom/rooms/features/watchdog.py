@@ -58,7 +58,7 @@ class Watchdog:
         self._room = room
         self._stream = stream
         self._started = time.perf_counter()
-        self._kills = room.instance.memory_kills()
+        self._kills = room.memory_kills()
         self._disk_stops = room.disk_stops()
         self._denials = room.audit.denials.count
         self._timed_out = False
@@ -121,8 +121,8 @@ class Watchdog:
         stopped_by: StoppedBy | None = None
         if self._timed_out:
             stopped_by, exit_code = "timeout", exit_code or 128 + signal.SIGKILL
-        elif exit_code and self._room.instance.memory_kills() > self._kills:
-            stopped_by = "memory"
+        elif exit_code and (cause := self._room.stopped_by_memory(exit_code, self._kills)):
+            stopped_by = cause
         elif self._room.was_stopped_by_disk(exit_code, self._disk_stops):
             stopped_by = "disk"
         return Result(

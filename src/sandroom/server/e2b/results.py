@@ -66,6 +66,8 @@ def _error_of(cell: Cell) -> CellError | None:
     if cell.stopped_by:
         name = {"timeout": "TimeoutError", "disk": "OSError"}.get(cell.stopped_by, "MemoryError")
         message = f"The cell reached its {cell.stopped_by} limit."
+        if cell.stopped_by == "host_memory":
+            message = "The host ran out of memory. The cell was within its own limit."
         return CellError(name, message, cell.error.traceback if cell.error else "")
     if cell.exit_code and not cell.error:
         return CellError("ExitCode", str(cell.exit_code), "")

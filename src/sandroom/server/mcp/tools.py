@@ -176,7 +176,9 @@ async def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToo
         await shown.add_events(result.background)
     if result.denials:
         shown.add_line(f"[network denied]\n{describe_denials(result.denials)}")
-    if result.stopped_by:
+    if result.stopped_by == "host_memory":
+        shown.add_line("[stopped by host_memory: the host ran out, not the room. Try again.]")
+    elif result.stopped_by:
         shown.add_line(f"[stopped by {result.stopped_by}]")
     if result.exit_code:
         shown.add_line(f"[exit code {result.exit_code}]")

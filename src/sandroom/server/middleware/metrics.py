@@ -31,6 +31,7 @@ _USAGE = {
 class RoomCounts(NamedTuple):
     open: Mapping[tuple[str, str, str], int]  # by tenant, wall and state
     queued: Mapping[str, int]  # requests that wait for a room, by tenant
+    reclaimed: Mapping[str, int]  # processes and rooms that the host's lack of memory has ended
 
 
 def _room_gauges(counts: RoomCounts) -> list[Metric]:
@@ -42,7 +43,14 @@ def _room_gauges(counts: RoomCounts) -> list[Metric]:
     )
     for tenant, count in counts.queued.items():
         queued.add_metric([tenant], count)
-    return [rooms, queued]
+    reclaimed = CounterMetricFamily(
+        "sandroom_memory_reclaims",
+        "Processes and rooms that were ended because the host ran out of memory.",
+        labels=["tenant"],
+    )
+    for tenant, count in counts.reclaimed.items():
+        reclaimed.add_metric([tenant], count)
+    return [rooms, queued, reclaimed]
 
 
 def _storage_gauges(storage: Sequence[StorageUsage]) -> list[Metric]:

@@ -147,9 +147,6 @@ class ContainerInstance:
         if self._adjuster:
             self._adjuster.expect_activity()
 
-    def memory_kills(self) -> int:
-        return self.kill_counts().killed
-
     def kill_counts(self) -> MemoryKills:
         if self._counts_kills:
             return MemoryKills(*self.cgroup.memory_kills())

@@ -151,9 +151,6 @@ class GuestInstance:
     def expect_activity(self) -> None:
         """Does nothing, since roomd watches the room's memory itself."""
 
-    def memory_kills(self) -> int:
-        return self.kill_counts().killed
-
     def kill_counts(self) -> MemoryKills:
         inside, jail = self.connection.memory_kills, self.jail.kill_counts()
         return MemoryKills(inside + jail.killed, inside + jail.limit_hits)

@@ -13,6 +13,7 @@ from sandroom.api.databases import DatabaseError, Page
 from sandroom.api.errors import SandroomError
 from sandroom.api.settings import printable
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.walls.driver import MemoryKills
 from sandroom.workloads.databases.driver import Driver, Request
 from sandroom.workloads.databases.replies import Failure, Malformed, read_large_result
 
@@ -113,7 +114,7 @@ class Connection:
         if self._is_cancelled and action != "close":
             raise _error(Failure("57014", "The statement was cancelled.", ""))
         self._request = request = driver.new_request(self.id)
-        kills, loop = self._room.instance.memory_kills(), asyncio.get_running_loop()
+        kills, loop = self._room.memory_kills(), asyncio.get_running_loop()
         disk_stops = self._room.disk_stops()
         timer = loop.call_later(timeout, driver.stop, request) if timeout else None
         try:
@@ -141,7 +142,7 @@ class Connection:
         error: DatabaseError,
         request: Request,
         timeout: float | None,
-        kills: int,
+        kills: MemoryKills,
         disk_stops: int,
     ) -> DatabaseError:
         """Rewrites an error whose real cause was a timeout, a cancel or a limit."""
@@ -152,7 +153,12 @@ class Connection:
             return DatabaseError(message, "Raise timeout= or limits.timeout.", "57014", "timeout")
         if was_cut and request.is_stopping:
             return _error(Failure("57014", f"The statement was cancelled.{suffix}", ""))
-        if was_cut and not self._room.why_closed and self._room.instance.memory_kills() > kills:
+        was_killed = was_cut and not self._room.why_closed
+        cause = self._room.stopped_by_memory(128 + 9, kills) if was_killed else None
+        if cause == "host_memory":
+            message = f"The host ran out of memory, and stopped the database.{suffix}"
+            return DatabaseError(message, "Try again, or close other rooms.", "53200", cause)
+        if cause:
             message = f"The database ran out of memory.{suffix}"
             return DatabaseError(message, _HINTS["53200"], "53200", "memory")
         if was_cut and not self._room.why_closed and self._room.disk_stops() > disk_stops:
