@@ -65,7 +65,7 @@ def check_the_newcomer_gives_way(server, *, lowers_score):
         a, b = new_room(stack, server.client(token)), new_room(stack, server.client())
         assert b.run("kept = b'1' * (250 << 20)").ok
         score = "int(open('/proc/self/oom_score_adj').read())"
-        eventually(lambda: b.run(score).value < 700, 60)
+        eventually(lambda: b.run(score).value < 640, 60)
 
         done = a.exec(["python3", "-c", THREE_AT_ONCE.format(lowers_score=lowers_score)])
         assert done.stopped_by == "host_memory"

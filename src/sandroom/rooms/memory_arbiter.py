@@ -71,6 +71,7 @@ class MemoryArbiter:
         self._scores: dict[LinuxRoom, _Score] = {}
         self._unrelieved: set[LiveRoom] = set()  # a kill there has freed nothing
         self._short_since: float | None = None
+        self._blamed = ""  # since then
         self._next_round = 0.0
         self._rest = 0.0  # the least seconds between two rounds
         self._has_rooms = asyncio.Event()
@@ -127,7 +128,7 @@ class MemoryArbiter:
     ) -> float:
         """Updates the shares and the cgroups' limits. Returns the CPU time that it took."""
         started, count = time.thread_time(), len(self._admission.rooms)
-        held = dict.fromkeys(rooms, 0)
+        first, held = self._admission.gauge.read(count), dict.fromkeys(rooms, 0)
         for tenant, own in rooms.items():
             outside = [room for room in own if not (cgroups and isinstance(room, LinuxRoom))]
             held[tenant] += sum(_held_by(room).total for room in outside)
@@ -137,13 +138,15 @@ class MemoryArbiter:
             for tenant, own in rooms.items():
                 in_cgroups[tenant] = cgroups.held(tenant, len(own))
                 held[tenant] += in_cgroups[tenant]
-        reading = self._admission.gauge.read(count)
+        last = self._admission.gauge.read(count)
+        # With the lower headroom, a tenant that has grown since it was measured would look small,
+        # and another would be blamed.
+        reading = max(first, last, key=lambda each: each.headroom)
         self._shares.update(held, reading, time.monotonic())
-        if cgroups:
-            # A limit is a sum of two readings, and is wrong by whatever changed between them.
-            moved = abs(cgroups.held("", count) - in_cgroups[""]) if rooms else 0
-            if moved < max(reading.reserve, reading.headroom // 4) // 8:
-                cgroups.limit_memory(self._shares.limits(in_cgroups))
+        # A limit is a sum of two readings, and is wrong by whatever changed between them.
+        moved = abs(first.headroom - last.headroom)
+        if cgroups and (not rooms or moved < max(reading.reserve, reading.headroom // 4) // 8):
+            cgroups.limit_memory(self._shares.limits(in_cgroups))
         return time.thread_time() - started
 
     def _set_scores(self, rooms: Mapping[str, Sequence[LiveRoom]]) -> None:
@@ -176,7 +179,8 @@ class MemoryArbiter:
             self._short_since = None
             self._unrelieved.clear()
             return
-        self._short_since = self._short_since or now
+        if not self._short_since or tenant != self._blamed:
+            self._short_since, self._blamed = now, tenant
         if now < self._short_since + _GRACE and not shares.expected:
             return
         sizes = await self._in_thread(lambda: {room: _held_by(room) for room in rooms[tenant]})

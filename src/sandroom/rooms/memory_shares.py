@@ -41,13 +41,13 @@ class Shares:
         self._largest = max(held.values(), default=0)
         self._marks = {name: min(self._marks.get(name, 0), size) for name, size in held.items()}
         self._growth = {name: self._growth.get(name, _Growth(0, 0)) for name in held}
-        taken = 0
+        taken, most = 0, reading.total // 8
         for tenant, size in held.items():
             if (grown := size - self._marks[tenant]) >= reading.reserve // 4:
                 self._marks[tenant], self._growth[tenant] = size, _Growth(now, grown)
-                if not self.is_among_largest(tenant, reading.headroom):
+                if not self.is_among_largest(tenant, reading.headroom + most):
                     taken += size - before.get(tenant, 0)
-        self.expected = int(min(taken * _LOOK_AHEAD / seconds, reading.total / 8))
+        self.expected = int(min(taken * _LOOK_AHEAD / seconds, most))
 
     def is_among_largest(self, tenant: str, more: int = 0) -> bool:
         """Whether the tenant, with so many more bytes, holds about as much as any other."""
