@@ -7,6 +7,7 @@ from support import PROJECT
 from sandroom import InvalidRequestError, Usage
 from sandroom.api.metering import GIB, RateCard
 from sandroom.verify.bench.cost import IdleResources
+from sandroom.verify.bench.rows import growth
 from sandroom.verify.bench.trial import Attempt, percentile, summarize, with_retries
 
 RATES = PROJECT / "tests/formats/rates-v1.toml"
@@ -86,3 +87,10 @@ def test_a_malformed_card_names_the_key(tmp_path, line):
     (tmp_path / "rates.toml").write_text(line)
     with pytest.raises(InvalidRequestError, match=line.split()[0]):
         RateCard.load(tmp_path / "rates.toml")
+
+
+@pytest.mark.parametrize(
+    ("large", "verdict"), [((1, 50), "linear"), ((10, 50), "MISSED"), ((1, 500), "MISSED")]
+)
+def test_the_growth_row_misses_a_square_in_time_or_memory(large, verdict):
+    assert growth.describe("job", 1, growth.Cost(0.1, 5), growth.Cost(*large)).endswith(verdict)

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,6 @@ class _Entry:
     request: bytes
     expires: float
     outcome: asyncio.Task[Any] | None  # None once it was evicted to make space for newer ones
-    size: int = 0
 
 
 async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None, int]:
@@ -45,12 +44,14 @@ class Idempotency:
     """Each tenant's recent idempotency keys, bounded in number, age and the size of results."""
 
     def __init__(self) -> None:
-        self._tenants: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)  # oldest first
-        self._sizes: defaultdict[str, int] = defaultdict(int)
+        # Oldest first. A plain dict's first key takes longer to find with each one that is removed.
+        self._tenants: defaultdict[str, OrderedDict[str, _Entry]] = defaultdict(OrderedDict)
+        self._sizes: defaultdict[str, OrderedDict[str, int]] = defaultdict(OrderedDict)  # outcomes'
+        self._totals: defaultdict[str, int] = defaultdict(int)
 
     def _drop(self, tenant: str, key: str) -> None:
-        if entry := self._tenants[tenant].pop(key, None):
-            self._sizes[tenant] -= entry.size
+        self._tenants[tenant].pop(key, None)
+        self._totals[tenant] -= self._sizes[tenant].pop(key, 0)
 
     def _evict_oldest(self, tenant: str, but: str) -> None:
         """Drops the tenant's oldest key, if it has expired or the tenant has too many."""
@@ -65,15 +66,14 @@ class Idempotency:
         entries = self._tenants[tenant]
         if task.cancelled() or task.exception():
             return self._drop(tenant, key)  # so that it can be tried again
-        if key in entries:
-            entries[key].size = task.result()[-1]
-            self._sizes[tenant] += entries[key].size
-        for entry in entries.values():
-            if self._sizes[tenant] <= _KEPT_BYTES:
-                break
-            if entry.size:
-                self._sizes[tenant] -= entry.size
-                entry.outcome, entry.size = None, 0
+        if key not in entries or entries[key].outcome is not task:  # it was evicted as it ran
+            return
+        self._sizes[tenant][key] = size = task.result()[-1]
+        self._totals[tenant] += size
+        while self._totals[tenant] > _KEPT_BYTES:
+            oldest, size = self._sizes[tenant].popitem(last=False)
+            self._totals[tenant] -= size
+            entries[oldest].outcome = None
 
     async def once(
         self, tenant: str, key: object, request: str, work: Callable[[], Awaitable[Any]]

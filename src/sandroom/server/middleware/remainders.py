@@ -24,7 +24,10 @@ class Remainder:
         self.is_long = len(items) > SHORT_LIST
 
     def next_page(self, count: int) -> list[Any]:
-        return [self.items.popleft() for _ in range(min(count, len(self.items)))]
+        if count < len(self.items):
+            return [self.items.popleft() for _ in range(count)]
+        page, self.items = list(self.items), deque()
+        return page
 
 
 async def remainder_of(items: Sequence[Any], size_of: Callable[[Any], int]) -> Remainder:

@@ -323,6 +323,9 @@ ROWS: dict[str, Row | UntimedRow] = {
     "idle_gvisor_rooms": UntimedRow(
         "memory of an idle gVisor room", "memory.idle_gvisor_rooms", size=30
     ),
+    "growth": UntimedRow(
+        "lists, transfers and clean-ups at ten times their usual size", "growth.growth", size=100
+    ),
     "server_load": UntimedRow("a server under 200 clients", "server.server_load", size=5000),
     "neighbour_output": UntimedRow(
         "`true` beside a tenant that floods binary output", "fairness.beside_output", size=9

@@ -27,7 +27,7 @@ from sandroom.verify.bench.rows.work import TRUE, Work, expect
 _MIB = 1 << 20
 
 
-def _start(stack: ExitStack, env: dict[str, str], role: str, *flags: str) -> tuple[int, int]:
+def start_server(stack: ExitStack, env: dict[str, str], role: str, *flags: str) -> tuple[int, int]:
     """Starts a server, and returns its port and process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -65,10 +65,10 @@ def served(*, as_cluster: bool = False) -> Iterator[Served]:
         env |= {"SANDROOM_STORE": "", "SANDROOM_BUCKET": "", "SANDROOM_OFFLINE": "1"}
         if as_cluster:
             env["SANDROOM_CLUSTER_KEY"] = os.urandom(16).hex()
-            node, _ = _start(stack, env, "node", "--health-port", "0")
-            port, pid = _start(stack, env, "gateway", "--node", f"127.0.0.1:{node}")
+            node, _ = start_server(stack, env, "node", "--health-port", "0")
+            port, pid = start_server(stack, env, "gateway", "--node", f"127.0.0.1:{node}")
         else:
-            port, pid = _start(stack, env, "serve")
+            port, pid = start_server(stack, env, "serve")
         yield Served(port, token, pid, access.create_token("other", SCOPES, 3600))
 
 
