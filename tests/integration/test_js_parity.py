@@ -31,6 +31,7 @@ ATTRIBUTES = {
 # The operations on a room that neither language's handle offers. They serve the E2B routes.
 WITHOUT_A_CALL = {"set_labels", "list_contexts", "restart_context"}
 WITHOUT_A_CALL |= {"describe_files", "list_samples"}
+WITHOUT_A_CALL |= {"make_link"}  # for REST clients. An upload sends its symlinks in a batch.
 # For each language: the sources of its handles, and how they name an operation.
 SOURCES = {
     "python": (

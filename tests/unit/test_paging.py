@@ -45,7 +45,7 @@ class Folder:
 
     async def page(self, cursor=None, who=ANN, op=LIST, size=50):
         page = await page_of(self.list, op, Paging(cursor, size), who, self.kept)
-        return [item["name"] for item in page["items"]], page["next"]
+        return [item.name for item in page["items"]], page["next"]
 
 
 @on_a_loop
