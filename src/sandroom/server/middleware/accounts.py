@@ -13,6 +13,7 @@ from sandroom.server.logs import log
 from sandroom.server.middleware.scheduler import Scheduler
 
 _TURN_SECONDS = 0.0005
+_FEW_CALLS = 8
 _STALLED_SECONDS = 10
 _SHRINKS_FIRST = 16  # dropping a process's old output does less harm than failing a call
 
@@ -66,6 +67,7 @@ class TenantAccount:
         self._scheduler = scheduler
         self._policy: TenantPolicy | None = None
         self._turn_ends = 0.0
+        self._waiting_calls = 0
 
     def follow(self, policy: TenantPolicy | None) -> None:
         if policy and policy is not self._policy:
@@ -84,6 +86,15 @@ class TenantAccount:
         self.call_in_turn(lambda: None if turn.done() else turn.set_result(None))
         await turn
         self._turn_ends = time.monotonic() + _TURN_SECONDS
+
+    async def start_call(self, under_way: int) -> None:
+        """A tenant that has many calls under way starts the next ones in turns, and in order."""
+        if under_way > _FEW_CALLS or self._waiting_calls:
+            self._waiting_calls += 1
+            try:
+                await self.next_turn()
+            finally:
+                self._waiting_calls -= 1
 
     def hold(self, on_evict: Callable[[], object], *, can_shrink: bool = False) -> TenantHold:
         return TenantHold(self, on_evict, _SHRINKS_FIRST if can_shrink else 1)

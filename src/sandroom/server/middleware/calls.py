@@ -134,8 +134,7 @@ class Middleware:
         try:
             async with scope:
                 self.under_way[scope] = ActiveCall(op, time.monotonic())
-                if self._active_by_tenant[caller.tenant] > 1:  # they start one by one, in order
-                    await account.next_turn()
+                await account.start_call(self._active_by_tenant[caller.tenant])
                 return await self._dispatch(caller, op, emit)
         except TimeoutError:
             if scope.expired():
