@@ -198,6 +198,8 @@ class Launcher:
             self._memory.admit(identity, size),
             account.launches if account else nullcontext(),
         ):
+            if account and account.launches.locked():  # a launch takes the loop for milliseconds
+                await account.next_turn()
             if interfaces := _interfaces(identity):  # gVisor takes them only as it starts
                 instance = await driver.start(config, interfaces)
             else:
