@@ -197,6 +197,13 @@ class DiskImage:
 
         start_thread(flush)
 
+    def _try_writing(self) -> None:
+        """ext4 tells of a journal that it has given up only when something is next written."""
+        try:
+            os.fchmod(self.root, os.fstat(self.root).st_mode)
+        except OSError:
+            self._has_failed = True
+
     def _has_lost_writes(self) -> bool:
         if (warnings := self._count("warning")) != self._complaints:
             self._complaints = warnings
@@ -210,8 +217,11 @@ class DiskImage:
         SIGKILL, the kernel writes the image out with nobody to report to. `host_free` is None
         once nothing more will be written.
         """
+        is_short = host_free is not None and host_free < _LAST_SPACE
+        if host_free is None or (self._is_at_risk and not is_short):
+            self._try_writing()
         has_lost = self._has_lost_writes()
-        is_at_risk = has_lost or (host_free is not None and host_free < _LAST_SPACE)
+        is_at_risk = has_lost or is_short
         if is_at_risk != self._is_at_risk:
             with suppress(OSError):  # it is tried again
                 if is_at_risk:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -68,8 +69,10 @@ wait_for(lambda: rooms[0].exec("head -c 20M /dev/zero > file && rm file").ok)
 if os.environ["SANDROOM_LOOP_DEVICES"] == "1":
     # The other program takes all that is left, just before the limits are next renewed.
     wait_for(lambda: allocated() < 4 * MIB)  # or the images have space in hand, or give some back
-    kept = Room(keep=True)
+    kept, quiet = Room(keep=True), Room(keep=True)
     assert kept.exec("echo old > old && sync old").ok
+    (journal,) = Path(HOME).glob("runs/*/journal-*")  # or the audit log would refuse the calls
+    subprocess.run(["fallocate", "--keep-size", "--length", "1MiB", journal], check=True)
     paused = threading.Event()
     with pytest.MonkeyPatch.context() as patch, open(f"{HOME}/other", "wb") as other:
         patch.setattr(Reserve, "renew", lambda _: paused.set() or 0.01)
@@ -79,6 +82,7 @@ if os.environ["SANDROOM_LOOP_DEVICES"] == "1":
         for room in (rooms[0], kept):
             assert room.exec("head -c 12M /dev/urandom > file").ok
         assert not write_out(rooms[0]).ok and not write_out(kept).ok
+        assert "error" in quiet.exec("touch new && sync new").stderr  # only its journal fails
     wait_for(lambda: (rooms[0].state, kept.state) == ("closed", "sleeping"))
     os.unlink(f"{HOME}/other")
     with pytest.raises(sandroom.RoomLostError, match="lost its writes"):
@@ -92,3 +96,7 @@ if os.environ["SANDROOM_LOOP_DEVICES"] == "1":
     kept.sleep(to_disk=True)
     assert kept.read_file("new") == b""
     kept.close()
+    wait_for(lambda: quiet.state == "sleeping")
+    with pytest.raises(sandroom.StoreError, match="lost its writes"):
+        quiet.exec("true")
+    quiet.close()
