@@ -1,6 +1,8 @@
 """Which errors a client may see during each fault. Any other error fails the soak."""
 
+import errno
 import math
+import os
 import time
 from dataclasses import dataclass
 
@@ -16,6 +18,8 @@ ALLOWED = {
     KILL: _SERVER_AWAY | {"room_lost"},
     FULL_DISK: {"unavailable", "disk_full", "store_failed", "writes_lost"},
 }
+# An image that has lost a write gives the last two, in the moment before its room is stopped.
+NO_SPACE = (errno.ENOSPC, errno.EROFS, errno.EIO)
 
 
 class Outcome(Exception):
@@ -33,8 +37,14 @@ def code_of(error):
         return "gave_up"  # the SDK has to wait for the next server
     if isinstance(error, sandroom.SandroomError) and "lost its writes" in error.message:
         return "writes_lost"
+    if isinstance(error, sandroom.FileError) and any(
+        os.strerror(n) in str(error) for n in NO_SPACE
+    ):
+        return "disk_full"
     if isinstance(error, sandroom.DatabaseError):
-        return {"08006": "state_lost", "53100": "disk_full"}.get(error.sqlstate, error.code)
+        return {"08006": "state_lost", "53100": "disk_full", "58030": "disk_full"}.get(
+            error.sqlstate, error.code
+        )
     if isinstance(error, sandroom.SandroomError | Outcome):
         return error.code
     return "wrong_result" if isinstance(error, AssertionError) else type(error).__name__

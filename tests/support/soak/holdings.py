@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandroom import Limits, Room
+from sandroom.rooms.pool import _MAX_CONFIGS
 from sandroom.verify.host import descendants
 from support import run
 from support.soak.host import reap_orphans
@@ -19,7 +20,6 @@ _MEMORY_SLACK = 1.1  # an allocator keeps some of what it was given back
 _STANDING_THREADS = 2 + min(32, os.cpu_count() + 4) + os.cpu_count()
 # The journal and the log of changed layers are open only at times, and a folder never shrinks.
 _SLACK = {"descriptors": 2, "disk, MiB": 1}
-_POOLED_CONFIGS = 8
 _LOGS = ("--exclude=store", "--exclude=journal-*", "--exclude=changes")  # which are meant to grow
 _unused_limits = (Limits(processes=count) for count in itertools.count(300))
 
@@ -27,7 +27,7 @@ _unused_limits = (Limits(processes=count) for count in itertools.count(300))
 def empty_pools(client, walls):
     """Spare rooms would last two minutes. Kinds of room that are asked for once push them out."""
     for wall in walls - {"isolate"}:
-        for limits in itertools.islice(_unused_limits, _POOLED_CONFIGS):
+        for limits in itertools.islice(_unused_limits, _MAX_CONFIGS):
             Room(client=client, wall=wall, limits=limits).close()
 
 

@@ -13,11 +13,14 @@ _LONGEST_TASK = 120
 
 
 class Load:
-    def __init__(self, run, first=(), write_interval=0.5):
-        """The kinds of work in `first` are done before any is drawn by its weight."""
+    def __init__(self, run, first=(), write_pace=0.2):
+        """The kinds of work in `first` are done before any is drawn by its weight.
+
+        At a `write_pace` of 1, each writer keeps to its own interval.
+        """
         self._run = run
         self._first = iter(first)
-        self._write_interval = write_interval
+        self._write_pace = write_pace
         self._kinds = [kind for kind in KINDS if kind.wall in run.walls]
         self._weights = list(itertools.accumulate(kind.weight for kind in self._kinds))
         self._is_over = threading.Event()
@@ -25,7 +28,10 @@ class Load:
         self._threads = [
             threading.Thread(target=self._work, args=[Random(seed)], daemon=True) for seed in seeds
         ]
-        self._threads.append(threading.Thread(target=self._write, name="a writer", daemon=True))
+        self._threads += [
+            threading.Thread(target=self._write, args=[writer], name=writer.name, daemon=True)
+            for writer in run.writers
+        ]
 
     def __enter__(self):
         for thread in self._threads:
@@ -57,8 +63,8 @@ class Load:
         else:
             run.tally.count(kind.name, task.walls, time.time() - began)
 
-    def _write(self):
-        for writer in itertools.cycle(self._run.writers):
-            if self._is_over.wait(self._write_interval):
-                return
+    def _write(self, writer):
+        while True:
             writer.write(self._run.tally, self._run.excuses)
+            if self._is_over.wait(writer.interval / self._write_pace):
+                return

@@ -75,7 +75,7 @@ class Run:
         self.tally.say("Faults.")
         left = range(self.tally.lifecycles, max(lifecycles, self.tally.lifecycles + 1))
         moments = sorted(self.random.choices(left, k=fault_count))
-        with Load(self, write_interval=0.1):
+        with Load(self, write_pace=1):
             for moment, fault in zip(
                 moments, faults.schedule(self.random, fault_count), strict=True
             ):

@@ -1,5 +1,6 @@
 """What a kind of work is, and what one task of it has to work with."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import httpx2
 import sandroom
 from sandroom import Room
 from support.server import new_token
-from support.soak.excuses import Outcome
+from support.soak.excuses import NO_SPACE, Outcome
 
 KINDS = []
 
@@ -73,7 +74,7 @@ def intact(result):
     """Returns a result, unless it says that the room's variables or the host's space ran out."""
     if getattr(result, "state_lost", False):
         raise Outcome("state_lost", result)
-    if result.stopped_by == "disk" or "No space left" in result.stderr:
+    if result.stopped_by == "disk" or any(os.strerror(n) in result.stderr for n in NO_SPACE):
         raise Outcome("disk_full", result)
     return result
 

@@ -25,6 +25,7 @@ class Writer:
     """
 
     is_kept = False
+    interval = 0.4  # seconds between two writes
 
     def __init__(self, name, tenant, **options):
         self.name = name
@@ -77,6 +78,7 @@ class RoomWriter(Writer):
 
 class KeptRoomWriter(RoomWriter):
     is_kept = True
+    interval = 0.1
 
 
 class IsolateWriter(RoomWriter):
@@ -120,6 +122,8 @@ class WorkbenchWriter(Writer):
 
 class SnapshotWriter(Writer):
     """Each snapshot is made from the one before it, which is then removed."""
+
+    interval = 1
 
     def _open(self):
         with Room(**self._options) as room:
