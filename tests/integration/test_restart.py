@@ -1,11 +1,14 @@
 """SIGTERM saves a server's rooms, and the next server has them. One restart serves most tests."""
 
 import asyncio
+import json
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx2
 import psycopg
@@ -15,10 +18,15 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from support import PROJECT, Servers, eventually, make_home
 from support.restarts import SAVING, restart_under_load
-from support.server import Served
+from support.server import Served, new_token
 
 import sandroom
 from sandroom import Database, Function, Limits, Network, Room, Secret
+from sandroom.api.specs import RoomSpec
+from sandroom.api.tenants import Tenant
+from sandroom.server.options import Options
+from sandroom.server.server import Server, running
+from sandroom.server.stopping import finish_calls
 from sandroom.storage.garbage import discard
 
 pytestmark = pytest.mark.family("restart")
@@ -35,10 +43,31 @@ const room = await client.createRoom({
 });
 await room.setSecret("TOKEN", { value, hosts: [rule] });
 console.log(room.id);
+await once(process.stdin, "data");
+const late = client.createRoom({ functions: { seven: () => 7 } }); // which is refused at first
 const [command] = await once(process.stdin, "data");
-console.log((await room.exec(`${command}`)).stdout);
+const seven = await (await late).exec("host seven");
+console.log((await room.exec(`${command}`)).stdout + seven.stdout);
 await client.close();
 """
+IDLE_JS_CLIENT = """
+import { once } from "node:events";
+const [, source, url, token] = process.argv;
+const onStatus = (status) => status === "disconnected" && console.log(status);
+const client = await (await import(source)).connect(url, token, { onStatus });
+console.log("connected");
+await once(process.stdin, "data");
+console.log((await client.closedRooms()).length);
+await client.close();
+"""
+
+
+def start_node(stack, program, *words):
+    command = ["node", "--experimental-websocket", "--input-type=module", "-e", program]
+    command += [PROJECT / "js/src/client/index.js", *words]
+    node = stack.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, text=True))
+    stack.callback(node.kill)
+    return node
 
 
 def mcp_run(server, token, code):
@@ -118,12 +147,12 @@ def it(enforced, tmp_path_factory):
         make_databases(it, it.client)
         make_sandboxes(it)
         mcp_run(first, it.token, "echo workbench > note")
-        words = [PROJECT / "js/src/client/index.js", first.url, it.token, it.api.rule, SECOND]
-        command = ["node", "--experimental-websocket", "--input-type=module", "-e", JS_CLIENT]
-        it.node = subprocess.Popen([*command, *words], stdin=-1, stdout=-1, text=True)
-        stack.enter_context(it.node)
-        stack.callback(it.node.kill)
+        it.node = start_node(stack, JS_CLIENT, first.url, it.token, it.api.rule, SECOND)
+        it.idle_node = start_node(stack, IDLE_JS_CLIENT, first.url, first.token())
+        assert it.idle_node.stdout.readline() == "connected\n"
         assert it.node.stdout.readline().startswith("rm-")
+        it.idle = first.client()
+        it.idle.rooms()
         it.before = {info.id: info for info in it.client.rooms()}
         first.token("acme", host_access=True, max_storage=1)
 
@@ -132,8 +161,11 @@ def it(enforced, tmp_path_factory):
         eventually(lambda: it.busy.exec("test -e began").ok)
         first.process.terminate()
         eventually(lambda: first.logged("draining"))
-        it.late = threads.submit(Room, client=first.client())
-        eventually(lambda: any(e["outcome"] == "unavailable" for e in first.logged("call")))
+        late_client = first.client()
+        it.late = threads.submit(Room, client=late_client, functions={"seven": lambda: 7})
+        print(file=it.node.stdin, flush=True)
+        eventually(lambda: sum(e["outcome"] == "unavailable" for e in first.logged("call")) >= 2)
+        late_client._remote()._callbacks.release("1")  # as the server does when it collects garbage
         first.process.terminate()
         assert first.process.wait(120) == 0
         it.stored = [path.read_text() for path in it.home.glob("depot/rooms/*/*")]
@@ -171,13 +203,14 @@ def test_it_undoes_no_rotation_or_revocation_by_another_client(it):
 
 def test_the_javascript_client_does_so_too(it):
     printed, _ = it.node.communicate(f"{it.request} >/dev/null; host twice 21", 60)
-    assert (printed.strip(), it.api.requests[-1].headers["X"]) == ("42", SECOND)
+    assert (printed.split(), it.api.requests[-1].headers["X"]) == (["42", "7"], SECOND)
 
 
 def test_a_call_that_was_cut_says_so_and_one_that_was_refused_waits(it):
     with pytest.raises(sandroom.ConnectionLostError, match="may or may not"):
         it.cut.result()
-    assert it.busy.exec("ls").stdout == "began\n" and it.late.result(60).exec("true").ok
+    assert it.busy.exec("ls").stdout == "began\n"
+    assert it.late.result(60).exec("host seven").stdout == "7\n"
 
 
 def test_a_room_that_could_not_be_saved_is_lost_and_one_in_memory_is_closed(it):
@@ -211,12 +244,34 @@ def test_an_mcp_client_finds_its_workbench(it):
     assert "workbench" in mcp_run(it.server, it.token, "cat note")
 
 
+def test_a_room_that_a_crash_took_just_as_it_woke_is_reported_as_lost(it):
+    """The process died after it had unmarked the room's folder, and before it wrote an event."""
+    run = it.home / "runs/.dead"
+    run.mkdir()
+    event = [time.time(), "acme", "rm-waking", "room.kept", {}]
+    (run / "journal-v1-000000000.jsonl").write_text(json.dumps(event) + "\n")
+    run.rename(run.with_name("dead"))
+    reply = it.server.http(it.token).get("/api/rooms/rm-waking")
+    assert reply.json()["error"]["code"] == "room_lost"
+
+
 def test_a_crash_after_a_wake_loses_the_room_rather_than_its_last_writes(it):
     it.crashes.write_file("later", "")
+    assert "workbench" in mcp_run(it.server, it.token, "cat note")
+    # Two clients have had no session since the first restart, and must wait out this one too.
+    eventually(lambda: not it.idle._remote()._session)
+    assert it.idle_node.stdout.readline() == "disconnected\n"
     it.server.process.kill()
     it.server.process.wait()
-    with Served(port=it.server.port, env=it.env), pytest.raises(sandroom.RoomLostError):
-        it.crashes.exec("true")
+    print(file=it.idle_node.stdin, flush=True)
+    with ThreadPoolExecutor() as threads:
+        meanwhile = threads.submit(it.idle.rooms)
+        with Served(port=it.server.port, env=it.env) as server:
+            assert meanwhile.result() == [] and it.idle_node.stdout.readline() == "0\n"
+            with pytest.raises(sandroom.RoomLostError):
+                it.crashes.exec("true")
+            assert "sandbox was lost" in mcp_run(server, it.token, "ls")
+            assert mcp_run(server, it.token, "ls") == "[no output]"
 
 
 def test_rooms_on_disk_need_no_time_and_the_others_are_lost_when_it_runs_out(tmp_path):
@@ -229,6 +284,33 @@ def test_rooms_on_disk_need_no_time_and_the_others_are_lost_when_it_runs_out(tmp
         (saved,) = first.logged("saved")
     discard(env["SANDROOM_HOME"])
     assert (saved["rooms"], saved["lost"]) == (1, [rooms[0].id])
+
+
+def test_a_lease_does_not_run_out_while_its_renewal_is_refused():
+    async def main():
+        async with running(Options(port=0), Server) as server:
+            spec = RoomSpec(wall="isolate", lease=1)
+            room = (await server.wiring.factory.create(Tenant("acme"), spec)).room.identity
+            room.renew_lease()
+            await finish_calls(server.middleware, 0, asyncio.Event(), server.registry)
+            await asyncio.sleep(1.1)
+            assert room.state == "running"
+
+    with mock.patch.dict(os.environ, SANDROOM_RUNSC="absent", SANDROOM_QEMU="absent"):
+        asyncio.run(main())
+
+
+def test_an_mcp_request_that_meets_a_stopping_server_is_refused():
+    async def main():
+        async with running(Options(port=0), Server) as server:
+            pass
+        headers = {"Authorization": f"Bearer {new_token()}"}
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(server)) as http:
+            reply = await http.post(f"{server.url}/mcp", headers=headers)
+        assert (reply.status_code, reply.json()["error"]["reason"]) == (503, "restarting")
+
+    with mock.patch.dict(os.environ, SANDROOM_RUNSC="absent", SANDROOM_QEMU="absent"):
+        asyncio.run(main())
 
 
 def test_no_acknowledged_write_is_lost_in_restarts_under_load(tmp_path):

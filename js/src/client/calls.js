@@ -92,8 +92,7 @@ export class Calls {
     Object.assign(call, { method, givesAgain, asGiven: { ...params } });
     const abort = () => this.#abandon(call, signal.reason);
     try {
-      if (params.functions) params.functions = this.#functions.grant(params.functions, call.keys);
-      call.frame = writeFrame({ id: call.id, method, params });
+      this.#frame(call);
       return await new Promise((resolve, reject) => {
         signal?.addEventListener("abort", abort);
         this.#start(Object.assign(call, { resolve, reject }));
@@ -104,6 +103,12 @@ export class Calls {
     } finally {
       signal?.removeEventListener("abort", abort);
     }
+  }
+
+  #frame(call) {
+    const { id, method, params, asGiven, keys } = call;
+    if (asGiven.functions) params.functions = this.#functions.grant(asGiven.functions, keys);
+    call.frame = writeFrame({ id, method, params });
   }
 
   #start(call) {
@@ -183,7 +188,9 @@ export class Calls {
     this.#hasSeenRestart = mayStartAgain;
     this.#pending.clear();
     this.#giving.clear();
-    this.#functions.keepOnly(calls.filter(canRetry).flatMap((call) => call.keys));
+    // A server that has refused a call may have released its host functions, so it gets new keys.
+    this.#functions.releaseAll();
+    for (const call of calls) if (canRetry(call) && call.keys.length) this.#frame(call);
     this.#report("disconnected");
     // Another client may be the first to use those rooms, so this one does not wait for a call.
     if (mayStartAgain && !this.#grants.again().next().done) void this.session;

@@ -27,8 +27,8 @@ export class Functions {
     for (const key of keys) this.#granted.delete(key);
   }
 
-  keepOnly(keys) {
-    this.release([...this.#granted.keys()].filter((key) => !keys.includes(key)));
+  releaseAll() {
+    this.#granted.clear();
   }
 
   // Calls a function for the server, and returns the reply's frame. The room sees only the type of

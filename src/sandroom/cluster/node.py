@@ -116,7 +116,8 @@ class Node(server.Server):
             if departures:
                 run_in_background(meanwhile, departures.move_when_whole(options.save_seconds))
             await stopping.until(is_over, time.monotonic() + options.drain_seconds)
-        await stopping.finish_calls(self.middleware, min(options.drain_seconds, 1), hurried)
+        seconds = min(options.drain_seconds, 1)
+        await stopping.finish_calls(self.middleware, seconds, hurried, self.registry)
         deadline = time.monotonic() + options.save_seconds
         async with stopping.stopping_stacks(self.wiring, options.save_seconds):
             if departures:

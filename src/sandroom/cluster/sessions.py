@@ -70,6 +70,7 @@ class _FollowedRooms(KnownStates):
 class _Session(Remote):
     _gives_again = False  # the router does that, since a room can move to another node
     _renews_leases = False  # or a room would outlive the gateway's client
+    _waits_after_restart = False  # the router tries another node
 
     def __init__(self, url: str, token_id: str, tls: ssl.SSLContext, rooms: _FollowedRooms) -> None:
         loop = asyncio.get_running_loop()

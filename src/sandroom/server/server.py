@@ -62,7 +62,7 @@ class Server(App):
         if not options.save_seconds:
             middleware.stop_reason = None
         wiring.on_state = middleware.states.publish
-        self.mcp = McpEndpoint(middleware, options.mcp_room)
+        self.mcp = McpEndpoint(middleware, options.mcp_room, wiring.store)
         self._domain = Domain(options, has_default=self.faces_clients)
         super().__init__(middleware, options, self.mcp, self._domain, extra_routes)
         self._traffic = Traffic(middleware, self.e2b.tokens, self.registry)
@@ -173,7 +173,9 @@ async def serve(options: Options) -> None:
             await announce(server)
             await signalled.wait()
             begin_draining(server.middleware, signalled)
-            await stopping.finish_calls(server.middleware, options.drain_seconds, signalled)
+            await stopping.finish_calls(
+                server.middleware, options.drain_seconds, signalled, server.registry
+            )
             async with stopping.stopping_stacks(server.wiring, options.save_seconds):
                 await stopping.save_rooms(server.wiring, options.save_seconds)
         log("stopped")

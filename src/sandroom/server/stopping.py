@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from sandroom.api.errors import RoomLostError
+from sandroom.rooms.registry import Registry
 from sandroom.server.logs import log
 from sandroom.server.middleware.calls import Middleware
 from sandroom.service.wiring import Wiring
@@ -23,7 +24,15 @@ async def until(is_done: Callable[[], object], deadline: float) -> None:
         await asyncio.sleep(_POLL_INTERVAL)
 
 
-async def finish_calls(middleware: Middleware, seconds: float, hurried: asyncio.Event) -> None:
+def _suspend_leases(registry: Registry) -> None:
+    """No client can renew one from now on. Each starts again on the next server."""
+    for room in registry.rooms(None):
+        room.set_timer("lease", None, room.renew_lease)
+
+
+async def finish_calls(
+    middleware: Middleware, seconds: float, hurried: asyncio.Event, registry: Registry
+) -> None:
     """Returns with no call under way, and with new ones refused. `hurried` ends the waiting.
 
     While long calls run, others are still served, since those may be what lets them finish. Under
@@ -40,10 +49,12 @@ async def finish_calls(middleware: Middleware, seconds: float, hurried: asyncio.
 
     await until(lambda: hurried.is_set() or not has_long_calls(), began + seconds)
     middleware.is_closed = True
+    _suspend_leases(registry)
     deadline = max(began + seconds, time.monotonic() + min(seconds, _LAST_CALLS))
     await until(lambda: hurried.is_set() or not middleware.active_calls, deadline)
     middleware.cut_calls()
     await until(lambda: not middleware.under_way, time.monotonic() + _UNWINDING)
+    _suspend_leases(registry)  # those that the last calls have started
 
 
 @asynccontextmanager

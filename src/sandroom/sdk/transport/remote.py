@@ -42,6 +42,7 @@ from sandroom.sdk.transport.leases import Leases
 from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
+_RETRY_INTERVAL = 0.25
 _MAY_HAVE_RUN = " A call that was under way may or may not have run."
 _MOST_RECORDS = 1_000_000
 
@@ -104,6 +105,7 @@ class Remote:
     is_local = False
     _gives_again = True  # secrets and host functions, in each new session
     _renews_leases = True
+    _waits_after_restart = True
 
     def __init__(
         self,
@@ -128,6 +130,7 @@ class Remote:
         self._replay_buffer: ReplayBuffer[Frame] = ReplayBuffer()
         self._has_frames = asyncio.Event()
         self._session: asyncio.Task[None] | None = None
+        self._has_seen_restart = False  # its last session ended in one
         self._callbacks = Callbacks()
         self._grants = Grants()
         self._leases = Leases(lambda op, deliver: self.prepare(op, deliver, False).start())
@@ -356,6 +359,9 @@ class Remote:
     async def _stay_connected(self) -> None:
         """Connects, and resumes the session after each drop. Raises when it cannot."""
         name, dropped_at = secrets.token_hex(16), None
+        # Between two restarts a client may have no session, and still waits out the second.
+        waits = self._has_seen_restart and self._waits_after_restart
+        waits_until = time.monotonic() + LINGER if waits else 0
         while True:
             resuming = f"&received={self._replay_buffer.received}" if dropped_at else ""
             try:
@@ -376,6 +382,9 @@ class Remote:
                 if refusal.status == 404:
                     raise _SessionEnded from None
             except (OSError, WebSocketException) as error:
+                if not dropped_at and time.monotonic() < waits_until:
+                    await asyncio.sleep(_RETRY_INTERVAL)
+                    continue
                 if not dropped_at:
                     raise NeverSentError(f"The server cannot be reached: {error}.") from None
             assert dropped_at
@@ -406,7 +415,7 @@ class Remote:
             failure = ConnectionLostError(f"That is no Sandroom server: {error!r}.")
         finally:
             calls, self._calls = self._calls, {}
-            self._session = None
+            self._session, self._has_seen_restart = None, server_is_up
             self._replay_buffer = ReplayBuffer()
             self._giving.clear()
             self._waiting.clear()
@@ -415,9 +424,18 @@ class Remote:
                 self._open_session()
             for call in calls.values():
                 if call in unsent:
+                    self._grant_anew(call)
                     self._start(call, self._frame(call))
                 else:
                     call.deliver(("error", copy.copy(failure)))
+
+    def _grant_anew(self, call: _PendingCall) -> None:
+        """A server that has refused a call may have released its host functions since."""
+        key_of = self._callbacks.namer(call.op)
+        for name, granted in granted_functions(call.op).items():
+            sent = call.params["functions"][name]
+            self._callbacks.release(sent["function"])
+            sent["function"] = key_of(granted.function)
 
     async def end(self) -> None:
         """Ends the session, but leaves the event loop running."""

@@ -13,7 +13,9 @@ from starlette.types import Message, Receive, Scope, Send
 from sandroom.api import wire
 from sandroom.api.errors import unavailable
 from sandroom.api.specs import RoomSpec
+from sandroom.rooms.run_store import RunStore
 from sandroom.server.http.replies import read_body, token_of, while_connected
+from sandroom.server.mcp.history import History
 from sandroom.server.mcp.workbench import Workbench, label_of
 from sandroom.server.middleware.calls import Middleware
 
@@ -51,8 +53,9 @@ def _replaying(body: bytes) -> Receive:
 class McpEndpoint:
     """Loads the MCP library on the first request, as that takes longer than a server's start."""
 
-    def __init__(self, middleware: Middleware, spec: RoomSpec) -> None:
+    def __init__(self, middleware: Middleware, spec: RoomSpec, store: RunStore) -> None:
         self._middleware = middleware
+        self._store = store
         self._spec = spec
         # For each tenant, least recently used first.
         self._workbenches: dict[str, dict[tuple[str, str], Workbench]] = {}
@@ -90,7 +93,9 @@ class McpEndpoint:
         key = who.token_id, query.workbench
         call = partial(self._middleware.call, who)
         workbenches = self._workbenches.setdefault(who.caller.tenant, {})
-        workbench = workbenches.pop(key, None) or Workbench(self._spec, call, label_of(*key))
+        if not (workbench := workbenches.pop(key, None)):
+            history = History(self._store, who.caller.tenant, label := label_of(*key))
+            workbench = Workbench(self._spec, call, label, history)
         workbench.call = call  # so that the tenant's current policy applies
         workbenches[key] = scope["workbench"] = workbench
         if len(workbenches) > _MAX_WORKBENCHES:
