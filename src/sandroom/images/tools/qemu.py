@@ -29,7 +29,7 @@ _ACCELERATOR_MODULE = re.compile(r"(?m) (/.*/accel-[\w-]+\.so)$")
 class Installation(NamedTuple):
     program: Path
     version: str
-    has_microvm: bool  # Red Hat builds QEMU without that machine
+    machines: set[str]  # Red Hat builds QEMU without "microvm"
     environment: dict[str, str]
     layer: Path | None  # copies of the files that a jail would lack, each at its own path
 
@@ -91,7 +91,7 @@ def _examine(command: str) -> tuple[Installation, list[Path]]:
     # A module is known only by its real path, and QEMU may have found it through a link.
     environment = {"QEMU_MODULE_DIR": os.path.dirname(modules[0])} if modules else {}
     version = banner.removeprefix(_BANNER)
-    found = Installation(program, version, "microvm" in machines, environment, None)
+    found = Installation(program, version, machines, environment, None)
     return found, _outside_the_system([*_needed_files(program), *modules])
 
 

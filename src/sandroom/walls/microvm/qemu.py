@@ -120,7 +120,7 @@ class Qemu:
             raise WallUnavailableError("The microvm wall needs x86-64.", "Use the gvisor wall.")
         kvm = None if settings.accelerator == "tcg" else _kvm_device(host, run_folder)
         qemu = await find_qemu(settings)
-        board = machine.MICROVM if qemu.has_microvm else machine.Q35
+        board = machine.MICROVM if "microvm" in qemu.machines else machine.Q35
         kernel = await find_kernel(settings, board.modules)
         modules = await asyncio.to_thread(initramfs.read_modules, kernel, board.modules)
         # The jail's user may be unable to read the host's file, and an upgrade may remove it.
