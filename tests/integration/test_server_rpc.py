@@ -218,3 +218,13 @@ def test_batches_that_would_race_or_swell(plain):
     assert "cannot read files" in batch(["read_file"] * 2, path="f")["error"]["message"]
     exposed, _ = batch(["expose", "unexpose"], port=8000)
     assert "result" in exposed or exposed["error"]["data"]["code"] == "conflict"
+
+
+def test_a_client_gets_dates_as_text_unless_it_asks_for_tags(plain):
+    socket, room = plain
+    code = "import datetime; day = datetime.date(2024, 2, 29); host.add(day); {1: day}"
+    send(socket, "run_cell", room=room, code=code)
+    request = receive(socket)
+    assert request["params"]["args"] == ["2024-02-29"]
+    socket.send(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": None}))
+    assert receive(socket)["result"]["value"] == {"1": "2024-02-29"}

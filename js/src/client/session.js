@@ -86,7 +86,7 @@ export class Session {
   // Resolves when the connection is over, with its code and whether the server had accepted it.
   #connect(query, receive = (socket, data) => this.#receive(socket, data)) {
     const { WebSocket, url, token } = this.#server;
-    const address = `ws${url.slice(4)}/rpc?binary=1&states=1&session=${this.#id}${query}`;
+    const address = `ws${url.slice(4)}/rpc?binary=1&states=1&tags=1&session=${this.#id}${query}`;
     const socket = new WebSocket(address, ["sandroom", `bearer.${token}`]);
     socket.binaryType = "arraybuffer";
     return new Promise((resolve) => {

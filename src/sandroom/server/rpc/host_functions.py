@@ -16,6 +16,7 @@ from sandroom.api.errors import (
 )
 from sandroom.api.retries import RETRY_SECONDS
 from sandroom.api.threads import in_own_thread
+from sandroom.server.rpc.frames import with_basic_tags
 
 _CHECK_TIMEOUT = 30
 
@@ -33,10 +34,12 @@ class HostFunctions:
         until_writable: Callable[[], Awaitable[object]],
         *,
         sends_releases: bool,
+        reads_all_tags: bool,
     ) -> None:
         self._send = send
         self._until_writable = until_writable
         self._sends_releases = sends_releases
+        self._reads_all_tags = reads_all_tags
         self._loop = asyncio.get_running_loop()
         self._callbacks: dict[object, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
@@ -67,6 +70,8 @@ class HostFunctions:
         self, method: str, key: str, args: Any, kwargs: Any, timeout: float, /, **more: object
     ) -> Future[Any]:
         params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
+        if params.get("is_tagged") and not self._reads_all_tags:
+            params = with_basic_tags(params)
         if words := shell_words.get():
             params["words"] = words
         work = self._call_back(method, params | more, timeout)

@@ -87,7 +87,7 @@ class Session:
         self._middleware = middleware
         self._binary = "binary" in flags
         self._omits_text = "raw" in flags
-        self._reads_all_tags = "tags" in flags or "states" in flags
+        self._reads_all_tags = "tags" in flags
         self._sends_states = "states" in flags
         self._followed: set[str] = set()  # rooms
         self._describing_rooms: weakref.WeakSet[asyncio.Future[Any]] = weakref.WeakSet()  # replies
@@ -103,6 +103,7 @@ class Session:
             self._send,
             self.has_space.wait,
             sends_releases=bool(name),
+            reads_all_tags=self._reads_all_tags,
         )
         self._transfers = OpenTransfers()
         self._ended = False
