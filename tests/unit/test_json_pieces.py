@@ -14,7 +14,7 @@ from sandroom.api.databases import Page
 from sandroom.api.json_encoder import PIECE, Encoder, Text, size_of
 from sandroom.api.results import Cell, Result
 from sandroom.api.slices import run_at_once
-from sandroom.server.rpc.frames import frame_of, with_basic_tags
+from sandroom.server.rpc.frames import LargeFrame, frame_of, with_basic_tags
 
 TEXTS = st.text('a"\\,:[]{}u\n é語😀\udc80', max_size=30)
 SCALARS = st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.just(1.5e-7) | TEXTS
@@ -97,6 +97,15 @@ def test_a_large_result_crosses_in_fragments(attach, odd):
     assert wire.read_message(sent).value["stdout"] == cell.stdout
     assert wire.result_from(Cell, *wire.read_message(sent)) == cell
     assert asyncio.run(wire.load_result(Cell, *wire.read_message(sent))) == cell
+
+
+@pytest.mark.parametrize("item", [0, [], "a" * 20, b"a" * 5000], ids=lambda it: type(it).__name__)
+def test_a_frame_counts_as_little_more_than_its_reader_acknowledges(item):
+    """Or a session would pause at 8 MiB, while its client has not read the 1 MiB for an ack."""
+    value = [item] * (150_000 // len(item or "0"))
+    frame = run_at_once(frame_of(value, run_at_once(size_of(value)), attach=True))
+    sent = b"".join(frame.fragments()) if isinstance(frame, LargeFrame) else frame
+    assert len(frame) <= 2 * len(sent)
 
 
 def test_output_counts_once_as_text_and_bytes():

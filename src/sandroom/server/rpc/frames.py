@@ -13,12 +13,12 @@ _BASIC_KINDS = ("bytes", "bigint", "number")
 
 
 class LargeFrame:
-    """A message that is sent in fragments. It is encoded again each time that it is sent."""
+    """A message that is sent in fragments. Unless its JSON is kept, it is encoded each time."""
 
     def __init__(
         self, message: object, size: int, json: list[bytes] | None, length: int, data: list[bytes]
     ) -> None:
-        """`json` is there if it is short, and `length` is its length. `data` is attached to it."""
+        """`length` is that of the JSON, whether it is kept or not. `data` is attached to it."""
         self.is_binary = bool(data)
         self._message = message
         self._size = size
@@ -41,20 +41,28 @@ class LargeFrame:
 
 
 def frame_of(message: object, size: int, *, attach: bool) -> Steps[Frame | LargeFrame]:
-    """Encodes all of the message once, so that its length is known and no error comes later."""
+    """Encodes all of the message once, so that its length is known and no error comes later.
+
+    JSON that is far shorter than the message's `size` in memory is kept in its place. A session
+    counts what is kept, and its client acknowledges by the bytes that it has read. If the first
+    were much larger, the session would pause for an acknowledgement that never comes.
+    """
     if is_small(message):
         return wire.dumps(message, attach=attach)
     encoder, length = Encoder(attach=attach), 0
     json: list[bytes] = []
+    longest_kept = max(_FRAGMENT, size // 2)
     for piece in encoder.pieces(message):
         length += len(piece)
-        if piece and length <= _FRAGMENT:
+        if length > longest_kept:
+            json.clear()
+        elif piece:
             json.append(piece)
         yield
-    if length > _FRAGMENT:
+    if not json:
         return LargeFrame(message, size, None, length, encoder.attached)
-    if sum(map(len, encoder.attached)) > _FRAGMENT:
-        return LargeFrame(None, size, json, length, encoder.attached)
+    if (total := length + sum(map(len, encoder.attached))) > _FRAGMENT:
+        return LargeFrame(None, total, json, length, encoder.attached)
     if encoder.attached:
         return b"".join([wire.LENGTH.pack(length), *json, *encoder.attached])
     return b"".join(json).decode()
