@@ -165,6 +165,7 @@ class Listener:
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            reset_contextvars=True,  # or a request could inherit the tenant of the one before it
             timeout_keep_alive=_HEAD_TIMEOUT,
             h11_max_incomplete_event_size=64 << 10,
             ws=_WebSocketProtocol,

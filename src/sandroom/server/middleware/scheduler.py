@@ -9,6 +9,8 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 
 _EMPTY_ITERATION = 0.00008  # seconds. One that takes longer has run something.
 _MAX_DEFERRALS = 4  # iterations for which a turn lets other work go first
@@ -20,8 +22,11 @@ class Scheduler:
         self._is_running = False
 
     def call_in_turn(self, tenant: object, callback: Callable[[], object]) -> None:
-        """One tenant's callbacks run in the order in which they were added."""
-        self._queues.setdefault(tenant, deque()).append(callback)
+        """One tenant's callbacks run in the order in which they were added.
+
+        Each has the context variables of its caller. The timer's may be another tenant's.
+        """
+        self._queues.setdefault(tenant, deque()).append(partial(copy_context().run, callback))
         if not self._is_running:
             self._is_running = True
             self._after_iteration(0)
