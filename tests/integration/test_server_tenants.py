@@ -57,7 +57,7 @@ def test_another_tenants_things_do_not_exist(served):
     bodies = {"command": "true", "code": "1", "path": "f", "destination": "g", "target": "t"}
     bodies |= {"rows": 1, "columns": 1, "network": {}, "secret": None, "action": "drop"}
     bodies |= {"lifetime": 1, "sql": "SELECT 1", "data": "", "format": "sql", "snapshot": "x"}
-    bodies |= {"paths": ["f"]}
+    bodies |= {"paths": ["f"], "entries": [{"path": "f"}]}
     with Room(client=client) as room, sandroom.Database("sqlite", client=client) as database:
         ids = {"room": room.id, "snapshot": room.snapshot().id, "database": database.id}
         ids |= {"process": room.spawn("sleep 60").id, "port": 80, "transfer": "x", "call": "x"}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -15,6 +15,7 @@ from sandroom.api.errors import (
     unavailable,
 )
 from sandroom.api.results import RoomInfo, State, Usage
+from sandroom.api.slices import in_slices
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.run_store import RunStore
@@ -24,6 +25,7 @@ _ELSEWHERE = (
     "The room is stored on a node that is not running. It comes back if that node starts again "
     "with the same SANDROOM_HOME."
 )
+_DESCRIBED_AT_ONCE = 16
 _REMEMBERED_CLOSED = 1024
 
 
@@ -41,7 +43,7 @@ class KeptRooms(Protocol):
     async def close(self, tenant: str, room_id: str) -> bool: ...
     def exists(self, tenant: str, room_id: str) -> bool: ...
     def describe(self, tenant: str, room_id: str) -> RoomInfo | None: ...
-    def describe_all(self, tenant: str) -> Iterator[RoomInfo]: ...
+    def describe_all(self, tenant: str, but: Container[str]) -> Iterator[RoomInfo | None]: ...
     def usage(self, tenant: str, room_id: str) -> Usage | None: ...
 
 
@@ -149,11 +151,16 @@ class Registry:
             return info
         raise await self.why_gone(tenant, room_id)
 
-    def describe_all(self, tenant: str) -> list[RoomInfo]:
+    async def describe_all(self, tenant: str) -> list[RoomInfo]:
         """Lists the tenant's rooms, with the kept ones that this process does not hold."""
-        found = [room.info for room in self.rooms(tenant)]
+        found: list[RoomInfo] = []
+        async for rooms in in_slices(self.rooms(tenant), _DESCRIBED_AT_ONCE):
+            found += (room.info for room in rooms if not room.why_closed)
         if kept := self._kept():
-            found = sorted([*found, *kept.describe_all(tenant)], key=lambda info: info.created)
+            others = kept.describe_all(tenant, {info.id for info in found})
+            async for infos in in_slices(others, _DESCRIBED_AT_ONCE):
+                found += filter(None, infos)
+            found.sort(key=lambda info: info.created)
         return found
 
     def known_state(self, tenant: str, room_id: str) -> State:

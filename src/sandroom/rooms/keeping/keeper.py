@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
@@ -176,11 +176,13 @@ class Keeper:
         found = self._living(tenant, room_id)
         return found[1].kept.usage if found and found[1].kept else None
 
-    def describe_all(self, tenant: str) -> Iterator[RoomInfo]:
+    def describe_all(self, tenant: str, but: Container[str]) -> Iterator[RoomInfo | None]:
+        """Yields None for another tenant's room, so that the caller can pause there too."""
         for folder in RoomFolder.all(self._settings):
-            if not self._registry.find(tenant, folder.id):
+            held = self._registry.find(tenant, folder.id)
+            if folder.id not in but and not (held and held.why_closed):
                 try:
-                    yield from filter(None, [self.describe(tenant, folder.id)])
+                    yield self.describe(tenant, folder.id)
                 except SandroomError as error:
                     self._settings.say(f"warning: {error.message}")
 

@@ -87,7 +87,7 @@ class RoomHandlers:
 
     @handles(ops.ListRooms)
     async def list_open(self, caller: Caller, op: ops.ListRooms) -> list[RoomInfo]:
-        return self._registry.describe_all(caller.tenant)
+        return await self._registry.describe_all(caller.tenant)
 
     @handles(ops.GetUsage)
     async def usage(self, caller: Caller, op: ops.GetUsage) -> Usage:
