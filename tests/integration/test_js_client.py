@@ -78,7 +78,13 @@ SCRIPTS = {
         for await (const piece of shell) if ((seen += piece).includes("31 101")) break;
         await refused(shell.wait({ timeout: 0.01 }), "wait_timeout");
         await shell.kill(15);
-        assert.equal((await shell.wait()).exitCode, 143);""",
+        assert.equal((await shell.wait()).exitCode, 143);
+        const small = await client.createRoom({ limits: { output: 4 } });
+        const [late, warnings] = [await small.spawn("printf abcdef"), []];
+        process.on("warning", ({ message }) => warnings.push(message));
+        await late.wait();
+        assert.deepEqual(await all(late), ["cdef"]);
+        await eventually(() => warnings.some((it) => it.includes("2 bytes that were dropped")));""",
     "files": r"""
         const room = await client.createRoom();
         for (const size of [0, 5, 2 << 20, (4 << 20) + 1]) {

@@ -37,6 +37,11 @@ export function eventsOf({ order, stdoutBytes, stderrBytes, outputs, text }) {
   });
 }
 
+function warn(text) {
+  if (globalThis.process?.emitWarning) globalThis.process.emitWarning(text, "SandroomWarning");
+  else console.warn(text);
+}
+
 export class Process {
   #call;
   #offset = 0;
@@ -58,6 +63,11 @@ export class Process {
         continue;
       }
       const read = await this.#call("read_output", { offset: this.#offset }, options);
+      const size = read.pieces.reduce((sum, [, data]) => sum + data.length, 0);
+      const skipped = read.offset - size - this.#offset;
+      if (skipped > 0) {
+        warn(`The process ${this.id} wrote ${skipped} bytes that were dropped before they were read.`);
+      }
       this.#unread = read.pieces.reverse();
       this.#offset = read.offset;
       ended = read.ended;

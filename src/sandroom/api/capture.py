@@ -29,6 +29,12 @@ class Capture:
     def kept(self) -> dict[str, bytes]:
         return {name: buffer.getvalue() for name, buffer in self.buffers.items()}
 
+    def release_hold(self) -> None:
+        """Stops counting the bytes, since one call may run many commands."""
+        if self._hold:
+            self._hold.add(-sum(buffer.tell() for buffer in self.buffers.values()))
+            self._hold = None
+
     def __call__(self, number: int, data: bytes) -> None:
         name = STREAM_NAMES[number]
         buffer = self.buffers[name]

@@ -62,6 +62,7 @@ async def run_to_end(
         raise spawn_failure(error, cwd) from None
     finally:
         watchdog.finish()
+        capture.release_hold()
     assert stream.exit_code is not None
     return watchdog.result(stream.exit_code, capture)
 
@@ -94,7 +95,8 @@ async def call_helper(
 ) -> bytes:
     """Runs a file call of guest/roomd/files.c, and returns up to `limit` bytes of output."""
     payload = helper_payload(user, name, path, *arguments)
-    result = await run_to_end(room, payload, "/", stdin, Capture(limit), _HELPER_TIMEOUT)
+    capture = Capture(limit, hold=current_hold.get())
+    result = await run_to_end(room, payload, "/", stdin, capture, _HELPER_TIMEOUT)
     check_helper(errno.ENOSPC if result.stopped_by == "disk" else result.exit_code, path)
     if result.truncated:
         raise file_error(errno.E2BIG, path, "Too many entries", "Take a smaller folder.")

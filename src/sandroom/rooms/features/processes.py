@@ -4,6 +4,7 @@ import asyncio
 import io
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec import UNSET
@@ -11,11 +12,11 @@ from msgspec.structs import replace
 
 from sandroom.api.capture import STREAM_NAMES, Capture
 from sandroom.api.checkpoints import SavedProcess
-from sandroom.api.errors import NotFoundError, WaitTimeoutError
+from sandroom.api.errors import NotFoundError, TooLargeError, WaitTimeoutError
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Output, ProcessInfo, Result, StreamName
-from sandroom.api.slices import Hold, Steps, current_account, run_in_steps
+from sandroom.api.slices import Account, Hold, Steps, current_account, run_in_steps
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
 from sandroom.rooms.features.commands import command_payload, spawn_failure
@@ -35,37 +36,65 @@ _STORED_OUTPUT = 256 << 10  # of each process, in the record of a stored room
 _PIECE_COST = 128  # what a piece takes beyond its bytes
 
 
+def _weak_hold(account: Account, evict: Callable[[], None], *, can_shrink: bool) -> Hold:
+    """Makes a hold that lasts as long as the object whose method `evict` is."""
+    weak = weakref.WeakMethod(evict, lambda _: hold.close())
+    hold = account.hold(lambda: (method := weak()) and method(), can_shrink=can_shrink)
+    return hold
+
+
 class OutputBuffer:
-    """A process's latest output. An offset counts the bytes of both streams since the start."""
+    """A process's latest output. An offset counts the bytes of both streams since the start.
+
+    With backpressure, what is unread has a hold of its own, and is never dropped in silence.
+    """
 
     def __init__(self, limit: int) -> None:
         self.start = self.end = 0
+        self.lost_until = 0  # the end of the unread output that was evicted
         self._limit = limit
+        self._keep_from: int | None = None
         self._pieces: deque[tuple[StreamName, bytearray]] = deque()
-        self._hold: Hold | None = None
+        self._holds: tuple[Hold, Hold] | None = None
         if account := current_account.get():
-            evict = weakref.WeakMethod(self._drop_older_half)
-            self._hold = account.hold(lambda: (method := evict()) and method(), can_shrink=True)
-            weakref.finalize(self, self._hold.close).atexit = False
+            self._holds = (
+                _weak_hold(account, self._drop_unread, can_shrink=False),
+                _weak_hold(account, self._drop_older_half, can_shrink=True),
+            )
+
+    @property
+    def _droppable(self) -> int:
+        return max((self.end if self._keep_from is None else self._keep_from) - self.start, 0)
 
     def _drop_older_half(self) -> None:
-        self._drop((self.end - self.start + 1) // 2)
+        self._drop((self._droppable + 1) // 2)
+        self._count()
+
+    def _drop_unread(self) -> None:
+        self._pieces.clear()
+        self.start = self.lost_until = self.end
         self._count()
 
     def _drop(self, size: int) -> None:
-        """Drops up to so many of the oldest bytes."""
+        """Drops up to so many of the oldest bytes. It changes no piece that `joined` may have."""
         while size > 0 and self._pieces:
-            first = self._pieces[0][1]
-            dropped = min(size, len(first))
-            self.start, size = self.start + dropped, size - dropped
-            del first[:dropped]
-            if not first:
-                self._pieces.popleft()
+            name, first = self._pieces.popleft()
+            if size < len(first):
+                self._pieces.appendleft((name, first[size:]))
+            self.start += min(size, len(first))
+            size -= len(first)
 
     def _count(self) -> None:
-        if self._hold:
-            size = self.end - self.start + len(self._pieces) * _PIECE_COST
-            self._hold.add(size - self._hold.size)
+        if self._holds:  # each size is worked out just in time, since `add` may evict
+            unread, old = self._holds
+            unread.add(self.end - self.start - self._droppable - unread.size)
+            overhead = len(self._pieces) * _PIECE_COST if self._droppable else 0
+            old.add(self._droppable + overhead - old.size)
+
+    def keep_from(self, offset: int | None) -> None:
+        """Says where the unread output begins, or with None that any of it may be dropped."""
+        self._keep_from = offset
+        self._count()
 
     @classmethod
     def for_room(cls, room: LinuxRoom) -> "OutputBuffer":
@@ -81,7 +110,7 @@ class OutputBuffer:
         self.end += len(data)
         while (excess := self._excess(keep_from)) > 0:
             self._drop(min(excess, len(self._pieces[0][1])))
-        self._count()
+        self.keep_from(keep_from)
 
     def _excess(self, keep_from: int | None) -> int:
         overhead = max(len(self._pieces) - 1024, 0) * _PIECE_COST
@@ -127,7 +156,7 @@ class OutputBuffer:
             self._pieces.extendleft((name, bytearray(data)) for name, data in earlier.pieces[::-1])
 
     def joined(self) -> Steps[dict[StreamName, bytes]]:
-        """Gives each stream's bytes. If some are dropped meanwhile, `start` says so."""
+        """Gives each stream's bytes, as they were when it began."""
         streams: dict[StreamName, io.BytesIO] = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
         for number, (name, data) in enumerate(list(self._pieces)):
             if number and number % 4 == 0:
@@ -205,9 +234,12 @@ class SpawnedProcess:
     def output_size(self) -> int:
         return self._output.end - self._output.start
 
+    @property
+    def _keep_from(self) -> int | None:
+        return None if self._watchdog.killing else self._read_to
+
     def _on_output(self, number: int, data: bytes) -> None:
-        keep_from = None if self._watchdog.killing else self._read_to
-        self._output.append(STREAM_NAMES[number], data, keep_from)
+        self._output.append(STREAM_NAMES[number], data, self._keep_from)
         self._apply_backpressure()
 
     def _apply_backpressure(self) -> None:
@@ -228,8 +260,15 @@ class SpawnedProcess:
     async def read(self, offset: int, *, peek: bool = False) -> Output:
         if self._read_to is not None and not peek:
             self._read_to = max(self._read_to, min(offset, self._output.end))
+            self._output.keep_from(self._keep_from)
             self._apply_backpressure()
         await self.stream.until(lambda: self._output.end > offset)
+        if offset < self._output.lost_until and not peek:
+            raise TooLargeError(
+                f"The server dropped unread output of process {self.id}, since it held more than "
+                "this tenant's max_buffered.",
+                "Read each process's output as it comes, or ask the operator to raise that.",
+            )
         pieces, offset = self._output.read(offset)
         return Output(pieces, offset, self.stream.ended and offset == self._output.end)
 
@@ -253,12 +292,13 @@ class SpawnedProcess:
         except TimeoutError:
             raise WaitTimeoutError(f"Process {self.id} did not end in {timeout:g} s.") from None
         assert self._result
+        truncated = self._output.start > 0
         printed = await run_in_steps(self._output.joined())
         return replace(
             self._result,
             stdout_bytes=printed["stdout"],
             stderr_bytes=printed["stderr"],
-            truncated=self._output.start > 0,
+            truncated=truncated,
         )
 
 

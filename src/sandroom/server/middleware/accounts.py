@@ -15,18 +15,21 @@ from sandroom.server.middleware.scheduler import Scheduler
 _TURN_SECONDS = 0.0005
 _FEW_CALLS = 8
 _STALLED_SECONDS = 10
-_SHRINKS_FIRST = 16  # dropping a process's old output does less harm than failing a call
+_OLD_OUTPUT_SHARE = (
+    1 / 4
+)  # of the bound. Past it, processes' output is dropped before a call fails.
+_DROPPED_AHEAD = 1 / 16  # of the bound, so that not every write has to look at every hold
 
 
 class TenantHold:
     """Implements `Hold`."""
 
-    __slots__ = ("_account", "_weight", "last_used", "on_evict", "size")
+    __slots__ = ("_account", "can_shrink", "last_used", "on_evict", "size")
 
     def __init__(
-        self, account: "TenantAccount", on_evict: Callable[[], object], weight: int
+        self, account: "TenantAccount", on_evict: Callable[[], object], can_shrink: bool
     ) -> None:
-        self._weight = weight
+        self.can_shrink = can_shrink
         self.size = 0
         self.last_used = 0.0
         self.on_evict: Callable[[], object] | None = on_evict
@@ -47,7 +50,7 @@ class TenantHold:
             account.evict()
 
     def rank(self, now: float) -> float:
-        return self.size * self._weight * (1 + min(now - self.last_used, _STALLED_SECONDS))
+        return self.size * (1 + min(now - self.last_used, _STALLED_SECONDS))
 
     def close(self) -> None:
         self.add(-self.size)
@@ -97,17 +100,23 @@ class TenantAccount:
                 self._waiting_calls -= 1
 
     def hold(self, on_evict: Callable[[], object], *, can_shrink: bool = False) -> TenantHold:
-        return TenantHold(self, on_evict, _SHRINKS_FIRST if can_shrink else 1)
+        return TenantHold(self, on_evict, can_shrink)
 
     def evict(self) -> None:
         """Makes space. What is large and has not moved for a long time goes first."""
-        now = time.monotonic()
         while self.held > self.max_held and self.holds:
-            # The set is copied, since the garbage collector may close a hold meanwhile.
-            hold = max([*self.holds], key=lambda it: it.rank(now))
-            log("buffer.evicted", "warning", tenant=self._tenant, bytes=hold.size)
-            if hold.on_evict:
-                hold.on_evict()
+            before, now = self.held, time.monotonic()
+            holds = [*self.holds]  # a copy, since the garbage collector may close one meanwhile
+            old_output = sum(hold.size for hold in holds if hold.can_shrink)
+            over_share = old_output - self.max_held * _OLD_OUTPUT_SHARE
+            shrinks, excess = over_share > 0, before - self.max_held
+            if shrinks:
+                excess = min(excess, over_share) + self.max_held * _DROPPED_AHEAD
+            holds = [hold for hold in holds if hold.can_shrink == shrinks]
+            for hold in sorted(holds, key=lambda it: it.rank(now), reverse=True):
+                if hold.on_evict and before - self.held < excess:
+                    hold.on_evict()
+            log("buffer.evicted", "warning", tenant=self._tenant, bytes=before - self.held)
 
     def overflow_error(self) -> TooLargeError:
         return TooLargeError(
