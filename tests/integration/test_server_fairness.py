@@ -81,6 +81,10 @@ def test_output_past_the_bound_stops_its_command_with_an_error(served):
         with pytest.raises(sandroom.TooLargeError, match="max_buffered"):
             room.exec(f"{ZEROS}; sleep 600")
         assert room.exec("echo alive").stdout == "alive\n"
+        unread = room.spawn(ZEROS, backpressure=True)
+        eventually(lambda: room.processes()[0].output_end > MIB)
+        with pytest.raises(sandroom.TooLargeError, match="unread output"):
+            "".join(unread)
 
 
 def test_an_operator_sees_the_lag_of_the_loop(served):
