@@ -239,6 +239,15 @@ def test_closed_rooms_keep_their_names_labels_and_doors(settings, run):
         assert sql.execute("SELECT * FROM room_labels").fetchall() == []
 
 
+def test_a_name_too_long_for_an_index_does_not_stop_the_log(settings, run):
+    name = "".join(map(chr, random.Random(1).sample(range(0x20000, 0x2A000), 1000)))
+    audit = Audit(Journal(run, list).append, "t", "rm-1")
+    audit.record("room.created")
+    audit.record_labels({"name": name})
+    database(settings).flush(run)
+    assert [event.room_name for event in events(settings, room_name=name)] == [name[:256]]
+
+
 def test_a_page_costs_as_much_in_a_log_ten_times_as_long(tmp_path):
     def instructions(count):
         settings = Settings(home=f"{tmp_path}/{count}")

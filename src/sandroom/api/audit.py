@@ -11,6 +11,7 @@ from sandroom.api.errors import StoreError
 from sandroom.api.results import Denial, Outcome, Result
 
 LABELS = "labels"  # this type of journal entry is not an event: its detail is the room's labels
+MAX_ROOM_NAME = 256  # characters. PostgreSQL refuses a row that has 2,700 bytes in an index.
 _MAX_TEXT = 1000
 _MAX_ITEMS = 1000  # as many as a room has network rules
 _REMEMBERED_DENIALS, _DENIALS_IN_RESULT = 256, 20

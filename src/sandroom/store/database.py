@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from sandroom.api.audit import LABELS
+from sandroom.api.audit import LABELS, MAX_ROOM_NAME
 from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.results import Action, Event
 from sandroom.linux.staging import sync
@@ -71,7 +71,7 @@ def _ingest(sql: Transaction, path: Path) -> int:
             used.append((tenant, at, detail))
             continue
         if kind == LABELS:
-            name = next(filter(None, map(detail.get, _NAMING_LABELS)), "")
+            name = next(filter(None, map(detail.get, _NAMING_LABELS)), "")[:MAX_ROOM_NAME]
             labelled.append((room, tenant, name, msgspec.json.encode(detail).decode(), at))
             continue
         events.append((at, position, tenant, room, kind, msgspec.json.encode(detail).decode()))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from sandroom.api.audit import MAX_ROOM_NAME
 from sandroom.api.operations.logs import ListClosedRooms, ListEvents
 from sandroom.api.results import ClosedRoom, Event, Usage
 from sandroom.store.slices import Slices
@@ -102,9 +103,9 @@ def events(store: Sql, tenant: str, op: ListEvents) -> Iterator[list[Event]]:
 
     room = op.room
     condition, values = _may_contain(op.text, ["detail", "type", "room", _NAME])
-    if op.room_name:
-        condition, values = f"{condition} AND {_NAME} = ?", [*values, op.room_name]
-        if not (named := _two_rooms_named(store, tenant, op.room_name)):
+    if name := (op.room_name or "")[:MAX_ROOM_NAME]:
+        condition, values = f"{condition} AND {_NAME} = ?", [*values, name]
+        if not (named := _two_rooms_named(store, tenant, name)):
             return
         if room is None and len(named) == 1:  # so that room's index can serve the search
             room = named[0]
