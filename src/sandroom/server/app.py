@@ -26,6 +26,7 @@ from sandroom.server.http.replies import json_reply, token_of
 from sandroom.server.logs import log
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.metrics import RoomCounts
+from sandroom.server.middleware.usage_totals import UsageTotals
 from sandroom.server.options import Options
 from sandroom.server.rpc.endpoint import Rpc
 
@@ -46,6 +47,7 @@ class App(ABC):
         self.url = ""
         self.middleware = middleware
         self.rpc = Rpc(middleware)
+        self._usage = UsageTotals()
         self._document = functools.cache(openapi.document)
         routes: list[BaseRoute] = [
             *rest.routes(middleware),
@@ -112,11 +114,11 @@ class App(ABC):
     async def _show_metrics(self, request: Request) -> Response:
         who = await self.middleware.identities.of(token_of(request))
         sees_all = OPERATOR in (who.caller.scopes or ())
-        usage = []
-        with suppress(StoreError):  # on a full disk, the other series matter most
-            usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
-        storage = await self.middleware.call(who, ops.ListStorage(all_tenants=sees_all))
         tenant = None if sees_all else who.caller.tenant
+        usage = {}
+        with suppress(StoreError):  # on a full disk, the other series matter most
+            usage = await self._usage.read(tenant, functools.partial(self.middleware.call, who))
+        storage = await self.middleware.call(who, ops.ListStorage(all_tenants=sees_all))
         buffered = {name: account.held for name, account in self.middleware.accounts.items()}
         text = self.middleware.metrics.render(tenant, self.count_rooms(), usage, storage, buffered)
         return Response(text, media_type="text/plain; version=0.0.4")

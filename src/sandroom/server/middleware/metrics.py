@@ -14,7 +14,8 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from sandroom.api.metering import StorageUsage, UsageRow
+from sandroom.api.metering import AMOUNTS, StorageUsage
+from sandroom.server.middleware.usage_totals import Totals
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _LAG = "sandroom_event_loop_lag_seconds"
@@ -94,7 +95,7 @@ class Metrics:
         self,
         tenant: str | None,
         rooms: RoomCounts,
-        usage: Sequence[UsageRow],
+        usage: Totals,
         storage: Sequence[StorageUsage],
         buffered: Mapping[str, int],
     ) -> bytes:
@@ -106,8 +107,8 @@ class Metrics:
         families.append(held)
         for field, (name, text) in _USAGE.items():
             family = CounterMetricFamily(f"sandroom_{name}", text, labels=["tenant", "wall"])
-            for row in usage:
-                family.add_metric([row.tenant, row.wall], getattr(row, field))
+            for labels, amounts in usage.items():
+                family.add_metric(labels, amounts[AMOUNTS.index(field)])
             families.append(family)
 
         def collect() -> Iterator[Metric]:
