@@ -46,6 +46,12 @@ def tab(page, name):
     follow(page.get_by_role("navigation", name="Room", exact=True), name)
 
 
+def start_a_shell(page):
+    """Waits for the prompt, so that no key arrives while the shell sets up its tty."""
+    press(page, "Start a shell")
+    shows(page, "$", within=".xterm-rows")
+
+
 def enter(page, keys, seen):
     expect(page.get_by_label("Terminal input")).to_be_focused()
     page.keyboard.type(keys + "\n")
@@ -193,8 +199,7 @@ def test_the_terminal(page, token, client, served):
     room.write_file("paint", rf"printf '\e[31mred\e[38;2;1;2;3mexact\e[m {MARKUP}\n'")
     with FlakyLink(served.port) as link:
         sign_in(page, token, f"{link.url}/#/rooms/{room.id}")
-        press(page, "Start a shell")
-        shows(page, "$", within=".xterm-rows")
+        start_a_shell(page)
         enter(page, "sh paint", f"redexact {MARKUP}")
         rows = page.locator(".xterm-rows")
         expect(rows.get_by_text("red", exact=True)).to_have_css("color", "rgb(240, 122, 112)")
@@ -227,7 +232,7 @@ def test_the_terminal(page, token, client, served):
 def test_a_terminal_outlives_its_page(page, token, client, wall):
     room = Room(client=client, wall=wall)
     sign_in(page, token, f"/#/rooms/{room.id}")
-    press(page, "Start a shell")
+    start_a_shell(page)
     # The terminal answers this question once. Another answer would be read as the next line.
     room.write_file(
         "job",
@@ -340,6 +345,16 @@ def test_uploads_ask_show_progress_and_can_be_cancelled(page, token, client):
     shows(page, "Uploaded big", within="#alerts")
     assert room.read_file("big") == data
 
+    follow(page, room.id)
+    tab(page, "Files")
+    shows(page, "2 items")
+    pick(late=data)
+    shows(page, "1 MiB of 2 MiB", within="#uploads")
+    room.write_file("late", "the room's own")
+    page.evaluate("release()")
+    shows(page, "/workspace/late has appeared meanwhile", within="#alerts")
+    assert room.read_file("late") == b"the room's own"
+
 
 def test_a_large_folder_is_shown_whole(page, token, client):
     room = Room(client=client)
@@ -398,7 +413,7 @@ def test_through_a_gateway_with_tls_and_a_name_for_each_preview(page, tmp_path):
         page.set_input_files("input[type=file]", script)
         shows(page, "1 item")
         tab(page, "Terminal")
-        press(page, "Start a shell")
+        start_a_shell(page)
         enter(page, "sh site", "listening")
         page.reload()
         shows(page, "listening", within=".xterm-rows")

@@ -66,6 +66,7 @@ def test_yesterdays_denial_in_a_closed_room(page, token, client, servers):
     shows(page, "/fine", "room.created", within=".trail")
 
     follow(page, "Audit")
+    shows(page, "Audit", within="h1")  # the room's page has something labelled Room too
     page.get_by_label("Room", exact=True).fill(name)
     press(page, "Denied")
     press(page, "Today")

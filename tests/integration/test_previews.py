@@ -6,6 +6,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 from support import unused_port
+from support.dashboard import PATIENCE
 from support.js import chromium
 from support.server import Served
 
@@ -56,7 +57,7 @@ FRAME = """(src) => {
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=PATIENCE)
     with chromium("*.localhost", "*.test") as browser:
         yield browser
 
@@ -92,11 +93,13 @@ def check_frames_and_forms(browser, urls, other_site):
     """Bob's page works in a frame and with a form. Without the key, no other page can use it."""
 
     def send_form(within, action="sent"):
-        within.locator("form").evaluate("(form, action) => { form.action = action }", action)
-        within.get_by_role("button").click()
+        # Chromium can lose a click on another site's frame that it has not drawn yet.
+        send = "(form, action) => { form.action = action; form.requestSubmit() }"
+        within.locator("form").evaluate(send, action)
         return expect(within.locator("body"))
 
     with browser.new_context() as profile:
+        profile.set_default_timeout(PATIENCE)
         page = profile.new_page()
         frame = page.frame_locator("iframe")
         for outer in (other_site, urls["alice"]):

@@ -24,7 +24,8 @@ def browser():
 @pytest.fixture
 def page(browser, served):
     faults = []
-    with browser.new_context(base_url=served.url, ignore_https_errors=True) as context:
+    options = {"base_url": served.url, "ignore_https_errors": True, "locale": "en-US"}
+    with browser.new_context(**options) as context:
         context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error.stack))

@@ -87,7 +87,7 @@ async function download(client, signal, query) {
   const params = { ...searchOf(query), newest_first: true };
   for await (const event of client.list("list_events", params, { signal })) {
     if (rows.length > MAX_EXPORTED) {
-      showNotice(`The file has the newest ${count(MAX_EXPORTED)}. sandroom logs --csv gives more.`);
+      showNotice(`The file has the newest ${count(MAX_EXPORTED)}. Set Before to get older ones.`);
       break;
     }
     const { time, room, room_name, type, detail } = event;

@@ -159,7 +159,8 @@ export function roomPage(client, signal, id) {
     side.hidden = false;
     if (!isOpen(shown)) {
       show(approvals);
-      show(side, usage && usedCard(usage), doorsCard(shown, usage), detailsCard(shown));
+      const doors = shown.created && doorsCard(shown, usage); // unknown once its start has expired
+      show(side, usage && usedCard(usage), doors, detailsCard(shown));
       return closedHeading(shown);
     }
     const [ports, pending] = await Promise.all([

@@ -20,7 +20,17 @@ async function* chunksOf(file) {
   }
 }
 
-async function send(client, room, folder, files) {
+async function exists(client, room, path) {
+  try {
+    return Boolean(await client.call("stat", { room, path }));
+  } catch (error) {
+    if (error.code === "file_not_found") return false;
+    throw error;
+  }
+}
+
+// `replacing` has those of the files that may replace one.
+async function send(client, room, folder, files, replacing = new Set()) {
   const batch = { room, folder, files, controller: new AbortController() };
   const { signal } = batch.controller;
   const total = files.reduce((sum, file) => sum + file.size, 0);
@@ -41,7 +51,14 @@ async function send(client, room, folder, files) {
 
   // No call is cut short, so that it is always known whether a file has been replaced.
   async function call(method, params) {
-    if (method === "write_file") signal.throwIfAborted();
+    if (method === "write_file") {
+      // The file changes with its last part, which can be long after its name was found free.
+      const mustBeNew = !params.more && !replacing.has(files[done]);
+      if (mustBeNew && (await exists(client, room, params.path))) {
+        throw new Error(`${params.path} has appeared meanwhile. Upload again to replace it.`);
+      }
+      signal.throwIfAborted();
+    }
     await client.call(method, { ...params, room });
     sent += params.data?.length ?? 0;
     if (params.more) draw();
@@ -75,13 +92,7 @@ async function isTaken(client, room, folder, name) {
     batch.room === room &&
     batch.folder === folder &&
     batch.files.some((file) => file.name === name);
-  if ([...batches].some(isSending)) return true;
-  try {
-    return Boolean(await client.call("stat", { room, path: joinPath(folder, name) }));
-  } catch (error) {
-    if (error.code === "file_not_found") return false;
-    throw error;
-  }
+  return [...batches].some(isSending) || exists(client, room, joinPath(folder, name));
 }
 
 // Uploads files to a folder, and asks first if that would replace any.
@@ -106,6 +117,6 @@ export async function upload(client, room, folder, files) {
     verb: "Replace",
     otherVerb: fresh.length > 0 && "Upload only the others",
     isDestructive: true,
-    submit: ({ other }) => void send(client, room, folder, other ? fresh : files),
+    submit: ({ other }) => void send(client, room, folder, other ? fresh : files, new Set(taken)),
   });
 }
