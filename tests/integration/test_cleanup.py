@@ -91,6 +91,22 @@ class SlowWall:
 class Request:
     mounts, disk_name, volumes = (), None, ()
 
+    def __init__(self, tenant=""):
+        self.cgroup_tenant = tenant
+
+
+def test_spares_are_bounded_and_one_tenant_cannot_push_out_anothers():
+    async def spares_after(tenants):
+        pool = Pool(wall := SlowWall(), 1)
+        wall.may_finish.set()
+        for request in map(Request, tenants):
+            await pool.take(request), await pool.take(request)
+            await let_tasks_run()
+        return wall.started - 2 * len(tenants) - wall.destroyed
+
+    assert asyncio.run(spares_after(["quiet", *["busy"] * 40])) == 1 + 8
+    assert asyncio.run(spares_after([str(n) for n in range(40)])) == 32
+
 
 def test_cancelling_a_drop_of_the_pool_cancels_no_teardown():
     async def scenario():

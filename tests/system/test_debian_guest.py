@@ -8,7 +8,7 @@ from support import need
 
 from system.debian import machine
 
-EVERY_CASE = bool(os.environ.get("EVERY_CASE"))  # which adds gVisor and `sandroom verify`
+EVERY_CASE = bool(os.environ.get("EVERY_CASE"))  # which adds gVisor, a full host and `verify`
 pytestmark = [
     pytest.mark.backends("microvm"),
     pytest.mark.timeout(6000 if EVERY_CASE else 1500),
@@ -29,6 +29,6 @@ def test_as_root_with_no_systemd_and_as_an_ordinary_user_in_a_login_session(tmp_
     finally:
         disk.unlink(missing_ok=True)
         print(printed := console.read_text(errors="replace"))
-    assert re.findall(r"(?m)^(\d+) passed", printed) == ["4", "17"]
+    assert re.findall(r"(?m)^(\d+) passed", printed) == ["4", "18"]
     assert ("Verified." in printed) == EVERY_CASE
     assert "The session and the scope have ended." in printed

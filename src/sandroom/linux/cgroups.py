@@ -18,6 +18,7 @@ _LEAF = "sandroom.host"  # where this process goes to leave its own v2 cgroup em
 _ROOM_KERNEL_MEMORY = 1 << 20  # for its namespaces, mounts and page tables
 NO_LIMIT = 1 << 62
 FASTEST_GROWTH = 8e9  # bytes a second
+_UNREADABLE = (OSError, LookupError, ValueError)  # an emulated /proc or cgroup lacks some figures
 
 
 def _write(path: str | Path, value: object) -> None:
@@ -179,6 +180,8 @@ class Cgroup:
             os.mkdir(location.folder)
             if as_parent and location.version == 2:
                 _enable(Path(location.folder), self.locations)
+        if as_parent:  # its first limit comes when it is in use, and must leave swap as it is
+            self._memory = NO_LIMIT
 
     def limit_processes(self, count: int) -> None:
         _write(f"{self.locations['pids'].folder}/pids.max", min(count, _MAX_PIDS))
@@ -276,7 +279,7 @@ def own_memory_cgroup() -> Location | None:
 
 def kills_directly_in(location: Location) -> int:
     name = "memory.events.local" if location.version == 2 else "memory.oom_control"
-    with suppress(OSError):
+    with suppress(*_UNREADABLE):
         return _read_numbers(f"{location.folder}/{name}")["oom_kill"]
     return 0
 
@@ -300,10 +303,10 @@ def held_memory(location: Location, rooms: int) -> int:
 def memory_limits(innermost: Location) -> dict[Location, int]:
     """Finds the limits on a cgroup and on its ancestors. An unlimited one is left out."""
     start, limits = Path(innermost.folder), {}
-    folders = [*takewhile(lambda f: (f / "cgroup.procs").exists(), (start, *start.parents))]
+    folders = [*takewhile(lambda f: os.path.exists(f / "cgroup.procs"), (start, *start.parents))]
     names = ["memory.limit_in_bytes"] if innermost.version == 1 else ["memory.max", "memory.high"]
     for folder in folders:
-        with suppress(OSError):  # v2's root has no such files
+        with suppress(*_UNREADABLE):  # v2's root has no such files
             sizes = [_read(folder / name).strip() for name in names]
             is_top = folder == folders[-1] and not (folder / "release_agent").exists()
             if is_top and innermost.version == 1:  # of a container, which cannot see those above
@@ -320,22 +323,31 @@ class MemoryReading(NamedTuple):
 
     total: int
     headroom: int
+    in_rooms: int = 0  # what a server's tenants hold
 
     @property
     def reserve(self) -> int:
-        """The headroom that a server keeps, so that it has the time and the memory to act."""
-        return min(max(self.total // 32, 32 << 20), 512 << 20, self.total // 8)
+        """The headroom that a server keeps, so that it has the time and the memory to act.
+
+        It goes by what rooms could have. Other programs may fill most of a healthy machine.
+        """
+        for_rooms = min(self.in_rooms + self.headroom, self.total)
+        return min(max(for_rooms // 32, 32 << 20), 512 << 20, self.total // 8)
 
 
 def read_machine_memory(proc: str = "/proc") -> MemoryReading:
     """Free swap counts as headroom, and so does the ZFS cache, which MemAvailable leaves out."""
-    sizes = _read_numbers(f"{proc}/meminfo")
-    headroom = (sizes["MemAvailable:"] + sizes["SwapFree:"]) << 10
-    with suppress(OSError):
+    try:
+        sizes = _read_numbers(f"{proc}/meminfo")
+        total, headroom = sizes["MemTotal:"], sizes["MemAvailable:"] + sizes["SwapFree:"]
+    except _UNREADABLE:  # as off Linux, where only isolates run
+        return MemoryReading(NO_LIMIT, NO_LIMIT)
+    in_zfs = 0
+    with suppress(*_UNREADABLE):
         rows = map(str.split, _read(f"{proc}/spl/kstat/zfs/arcstats").splitlines())
         cache = {row[0]: int(row[2]) for row in rows if row[0] in ("size", "c_min")}
-        headroom += max(cache["size"] - cache["c_min"], 0)
-    return MemoryReading(sizes["MemTotal:"] << 10, headroom)
+        in_zfs = max(cache["size"] - cache["c_min"], 0)
+    return MemoryReading(total << 10, (headroom << 10) + in_zfs)
 
 
 class MemoryGauge:
@@ -347,21 +359,21 @@ class MemoryGauge:
         self._last = MemoryReading(0, 0)
         self._limits_expire = self._last_expires = 0.0
 
-    def read(self, rooms: int) -> MemoryReading:
-        now, least = time.monotonic(), read_machine_memory()
+    def read(self, rooms: int, in_rooms: int = 0) -> MemoryReading:
+        now, (total, headroom, _) = time.monotonic(), read_machine_memory()
         if self._innermost and now >= self._limits_expire:  # they can change at any time
             self._limits, self._limits_expire = memory_limits(self._innermost), now + 1
         for location, size in self._limits.items():
-            with suppress(OSError):
-                left = size - held_memory(location, rooms)
-                least = MemoryReading(min(size, least.total), min(left, least.headroom))
-        self._last = least
-        self._last_expires = now + min((least.headroom - 2 * least.reserve) / FASTEST_GROWTH, 1)
-        return least
+            with suppress(*_UNREADABLE):
+                headroom = min(size - held_memory(location, rooms), headroom)
+                total = min(size, total)
+        self._last = reading = MemoryReading(total, headroom, in_rooms)
+        self._last_expires = now + min((headroom - 2 * reading.reserve) / FASTEST_GROWTH, 1)
+        return reading
 
-    def recent(self, rooms: int) -> MemoryReading:
+    def recent(self, rooms: int, in_rooms: int) -> MemoryReading:
         """Gives the last reading, unless memory could have become short since then."""
-        return self._last if time.monotonic() < self._last_expires else self.read(rooms)
+        return self._last if time.monotonic() < self._last_expires else self.read(rooms, in_rooms)
 
 
 def remove_cgroups(folders: Iterable[str], timeout: float = 0) -> bool:

@@ -23,9 +23,7 @@ if TYPE_CHECKING:
     from sandroom.walls.drivers import Drivers
 
 _MEMORY_POLL_INTERVAL = 0.05
-_EMBEDDED_FLOOR = 32 << 20
 _EMBEDDED_QUEUE = TenantPolicy(queue=10**9)
-_UNKNOWN = MemoryReading(1 << 60, 1 << 60)  # off Linux, where only isolates run
 
 
 class _Waiter(NamedTuple):
@@ -137,6 +135,7 @@ class MemoryAdmission:
         self.queued: Counter[str] = Counter()  # the starts that wait, by tenant
         self.wanted: Counter[str] = Counter()  # the bytes that those wait for
         self.reclaimed: Counter[str] = Counter()  # the processes and rooms that were ended
+        self.in_rooms = 0  # the bytes that tenants hold, as the arbiter last measured
         self._drivers = drivers
         self._pools = pools
         self._starting = 0  # bytes that were granted, and may not show in a reading yet
@@ -157,17 +156,16 @@ class MemoryAdmission:
         return self._rooms_gauge or self._own_gauge
 
     def read(self) -> MemoryReading:
-        return self.gauge.recent(len(self.rooms)) if sys.platform == "linux" else _UNKNOWN
+        return self.gauge.recent(len(self.rooms), self.in_rooms)
 
     @staticmethod
     def _floor(room: "RoomIdentity", reading: MemoryReading) -> int:
-        """The headroom that nothing may take. Only a server has others to keep it for."""
-        half = reading.reserve // 2
-        return half if room.policy else min(half, _EMBEDDED_FLOOR)
+        """The headroom that nothing may take. A server's arbiter acts before it is reached."""
+        return reading.reserve // 2 if room.policy else reading.reserve
 
     def is_process_short(self, room: "RoomIdentity") -> bool:
         """Whether this process itself must not grow for the room. Any thread may call it."""
-        reading = self._own_gauge.recent(len(self.rooms)) if sys.platform == "linux" else _UNKNOWN
+        reading = self._own_gauge.recent(len(self.rooms), self.in_rooms)
         return reading.headroom < self._floor(room, reading)
 
     def _fits(self, room: "RoomIdentity", size: int, reading: MemoryReading) -> bool:

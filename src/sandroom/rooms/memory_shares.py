@@ -6,6 +6,7 @@ taking from the other would only swap their places.
 """
 
 from collections.abc import Mapping
+from copy import copy
 from typing import NamedTuple
 
 from sandroom.linux.cgroups import MemoryReading
@@ -35,19 +36,26 @@ class Shares:
         self._growth: dict[str, _Growth] = {}
         self._updated_at = self._largest = 0.0
 
-    def update(self, held: Mapping[str, int], reading: MemoryReading, now: float) -> None:
+    def after(self, held: Mapping[str, int], reading: MemoryReading, now: float) -> "Shares":
+        """Returns the shares after a new measurement. These stay as they are, for other threads."""
+        shares = copy(self)
+        shares._update(held, reading._replace(in_rooms=sum(held.values())), now)
+        return shares
+
+    def _update(self, held: Mapping[str, int], reading: MemoryReading, now: float) -> None:
         before, seconds = self.held, max(now - self._updated_at, 1e-3)
         self.held, self.reading, self._updated_at = held, reading, now
         self._largest = max(held.values(), default=0)
         self._marks = {name: min(self._marks.get(name, 0), size) for name, size in held.items()}
         self._growth = {name: self._growth.get(name, _Growth(0, 0)) for name in held}
-        taken, most = 0, reading.total // 8
+        taken, reserve = 0, reading.reserve
         for tenant, size in held.items():
-            if (grown := size - self._marks[tenant]) >= reading.reserve // 4:
+            if (grown := size - self._marks[tenant]) >= reserve // 4:
                 self._marks[tenant], self._growth[tenant] = size, _Growth(now, grown)
-                if not self.is_among_largest(tenant, reading.headroom + most):
-                    taken += size - before.get(tenant, 0)
-        self.expected = int(min(taken * _LOOK_AHEAD / seconds, most))
+                if not self.is_among_largest(tenant, reading.headroom + reserve):
+                    taken += size - before.get(tenant, size)
+        # It is a guess, so it must cost nobody anything while the host is not short.
+        self.expected = int(min(taken * _LOOK_AHEAD / seconds, reserve))
 
     def is_among_largest(self, tenant: str, more: int = 0) -> bool:
         """Whether the tenant, with so many more bytes, holds about as much as any other."""

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from sandroom.api.diagnostics import logging_failure
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
-_MAX_CONFIGS = 32  # on a server, each tenant has its own
+_MAX_CONFIGS, _MAX_CONFIGS_OF_TENANT = 32, 8
 _SPARE_TTL = 120
 
 
@@ -41,8 +41,12 @@ class Pool:
             return await self._driver.start(config)
         known = self._by_config.pop(config, None)
         spares = self._by_config[config] = known or _Spares()
-        if len(self._by_config) > _MAX_CONFIGS:
-            self._clear(next(iter(self._by_config)))
+        if not known:
+            own = [each for each in self._by_config if each.cgroup_tenant == config.cgroup_tenant]
+            if len(own) > _MAX_CONFIGS_OF_TENANT:
+                self._clear(own[0])
+            elif len(self._by_config) > _MAX_CONFIGS:
+                self._clear(next(iter(self._by_config)))
         loop = asyncio.get_running_loop()
         for timer in spares.timers:
             timer.cancel()

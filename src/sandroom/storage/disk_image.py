@@ -234,4 +234,5 @@ class DiskImage:
     def finish_writes(self) -> None:
         """Writes everything out. The note stays only if that or an earlier write has failed."""
         self._flush(self.root)
-        self.check_writes(None)
+        if not self.check_writes(None):
+            self._risk_note.touch(0o600)  # it raises if the host has no space even for that

@@ -9,9 +9,10 @@ from threading import Thread
 
 import pytest
 from click.testing import CliRunner
-from support import HOST, cli, git, must
+from support import HOST, cli, eventually, git, must
+from support.small_host import MIB, check_limits_follow_the_headroom, small_server
 
-from sandroom import Image, Network, Room
+from sandroom import Image, Limits, Network, Room
 from sandroom.cli.commands import doctor
 from sandroom.linux import cgroups
 
@@ -33,6 +34,21 @@ def test_rooms_are_in_a_scope_and_the_session_stays_open(enforced):
     assert cgroups.own_v2_folder().match("user@1000.service/app.slice/sandroom-*.scope/*")
     session = f"user.slice/user-1000.slice/session-{os.environ['XDG_SESSION_ID']}.scope"
     assert Path("/sys/fs/cgroup", session, "cgroup.procs").read_text()
+
+
+def test_a_server_gives_two_tenants_cgroups_and_their_rooms_limits(enforced):
+    limits = Limits(memory="64MiB", cpus=0.5, processes=20, disk="1MiB")
+    with small_server() as (host, server):
+        if os.environ.get("EVERY_CASE"):
+            check_limits_follow_the_headroom(host, server)
+        for tenant in ("a", "b"):
+            with Room(client=server.client(server.token(tenant)), limits=limits) as room:
+                (events,) = host.tenant_folder(tenant).glob("*/memory.events")
+                assert int(events.with_name("memory.max").read_text()) // MIB in (64, 65)
+                assert events.with_name("cpu.max").read_text() == "50000 100000\n"
+                assert int(events.with_name("pids.max").read_text()) < 30
+                eventually(lambda name=tenant: host.tenant_limit(name) < 600 * MIB)
+                assert room.exec("head -c 80M /dev/zero | tail").stopped_by == "memory"
 
 
 def test_doctor_finds_nothing_missing_for_containers(monkeypatch):

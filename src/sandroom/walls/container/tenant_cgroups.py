@@ -10,6 +10,7 @@ from contextlib import suppress
 from sandroom.linux.cgroups import NO_LIMIT, Cgroup, held_memory, remove_cgroups
 
 _STEP = 1 << 20  # a smaller change of a limit is not worth a write
+_UNKNOWN = NO_LIMIT // 2  # after a failed write, which on v1 may have changed one file of two
 
 
 class TenantCgroups:
@@ -35,11 +36,17 @@ class TenantCgroups:
         cgroup = self._cgroups.get(tenant)
         return held_memory(cgroup.locations["memory"], rooms) if cgroup else 0
 
-    def limit_memory(self, limits: Mapping[str, int]) -> None:
-        """Sets these limits, and lifts all others. It blocks while the kernel drops caches."""
-        for tenant in (limits.keys() | self._limits.keys()) & self._cgroups.copy().keys():
-            size = limits.get(tenant, NO_LIMIT)
-            if abs(size - self._limits.get(tenant, NO_LIMIT)) >= _STEP:
+    def limit_memory(self, limits: Mapping[str, int], error: int) -> None:
+        """Sets these limits, and lifts all others. It blocks while the kernel drops caches.
+
+        Each may be too high by up to `error`, so a limit is moved only as far as is certain.
+        """
+        for tenant, cgroup in self._cgroups.copy().items():
+            size, current = NO_LIMIT, self._limits.get(tenant, NO_LIMIT)
+            if tenant in limits:
+                size = min(max(current, limits[tenant] - error), limits[tenant])
+            if abs(size - current) >= _STEP:
+                self._limits[tenant] = _UNKNOWN
                 with suppress(OSError):  # more is in use by now, and the next call knows that
-                    self._cgroups[tenant].limit_memory(size)
+                    cgroup.limit_memory(size)
                     self._limits[tenant] = size
