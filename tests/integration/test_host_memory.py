@@ -91,11 +91,17 @@ def test_the_tenant_over_its_share_gives_way(needs_cgroups):
 
 def test_a_program_is_told_that_its_host_has_run_out(needs_cgroups):
     program = """import sandroom
+from sandroom.rooms import isolate_room
+isolate_room._MEMORY_WAIT = 0
 with sandroom.Room() as room:
-    print(room.exec(["python3", "-c", "b'1' * (400 << 20)"]).stopped_by, room.exec("true").ok)"""
+    print(room.exec(["python3", "-c", "b'1' * (400 << 20)"]).stopped_by, room.exec("true").ok)
+with sandroom.Room(wall="isolate", limits=sandroom.Limits(memory="1GiB", gas="unlimited")) as room:
+    print(room.run("new Uint8Array(400 << 20).length").stopped_by, room.run("1").ok)"""
+    with Room(wall="isolate") as room:  # so that it is not compiled in the small cgroup
+        assert room.run("1").ok
     with small_host(300 * MIB) as host:
         printed = subprocess.check_output([*host.prefix, sys.executable, "-c", program], text=True)
-    assert printed.split() == ["host_memory", "True"]
+    assert printed.split() == ["host_memory", "True"] * 2
 
 
 if os.environ.get("EVERY_CASE"):

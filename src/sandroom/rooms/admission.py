@@ -133,7 +133,7 @@ class MemoryAdmission:
     def __init__(self, drivers: "Drivers", pools: "Pools") -> None:
         self.rooms: set[LiveRoom] = set()
         self.queued: Counter[str] = Counter()  # the starts that wait, by tenant
-        self.wanted: Counter[str] = Counter()  # the bytes that those wait for
+        self.wanted: Counter[str] = Counter()  # the bytes that those and isolates wait for
         self.reclaimed: Counter[str] = Counter()  # the processes and rooms that were ended
         self.in_rooms = 0  # the bytes that tenants hold, as the arbiter last measured
         self._drivers = drivers
@@ -163,10 +163,13 @@ class MemoryAdmission:
         """The headroom that nothing may take. A server's arbiter acts before it is reached."""
         return reading.reserve // 2 if room.policy else reading.reserve
 
-    def is_process_short(self, room: "RoomIdentity") -> bool:
-        """Whether this process itself must not grow for the room. Any thread may call it."""
+    def is_process_short(self, room: "RoomIdentity", size: int) -> bool:
+        """Whether this process itself must not grow that much for the room. For any thread."""
         reading = self._own_gauge.recent(len(self.rooms), self.in_rooms)
-        return reading.headroom < self._floor(room, reading)
+        return reading.headroom - size < self._floor(room, reading)
+
+    def count_wanted(self, tenant: str, change: int) -> None:
+        self.wanted += {tenant: change}  # which drops a count of zero
 
     def _fits(self, room: "RoomIdentity", size: int, reading: MemoryReading) -> bool:
         left = reading.headroom - self._starting - size
@@ -189,7 +192,7 @@ class MemoryAdmission:
         may_wait = self.queued[tenant] < policy.queue
         give_up_at = time.monotonic() + (policy.queue_seconds if may_wait else 0)
         self.queued += {tenant: 1}
-        self.wanted += {tenant: size}
+        self.count_wanted(tenant, size)
         try:
             while not self._fits(room, size, reading := self.read()):
                 if time.monotonic() >= give_up_at:
@@ -197,7 +200,7 @@ class MemoryAdmission:
                 await asyncio.sleep(_MEMORY_POLL_INTERVAL)
         finally:
             self.queued -= {tenant: 1}
-            self.wanted -= {tenant: size}
+            self.count_wanted(tenant, -size)
 
     @asynccontextmanager
     async def admit(self, room: "RoomIdentity", size: int) -> AsyncIterator[None]:

@@ -166,21 +166,26 @@ class IsolateRoom(LiveRoom):
         pending = self._with_room(cell.pending)
         return replace(cell, denials=self.audit.denials.since(denials), pending=pending)
 
-    def _wait_for_memory(self, meter: Meter, size: int) -> None:
+    def _wait_for_memory(self, meter: Meter, size: int) -> bool:
         """Holds the cell's thread while the host is short of memory, and stops it if that lasts.
 
-        The kernel could end an isolate only by killing this whole process.
+        The kernel could end an isolate only by killing this whole process. What the memory has
+        just grown by must fit too, since a large allocation is written only after this call.
         """
-        self.runtime.memory = size
-        if sum(self.runtime.held_memory()) < _SMALL:
-            return
-        give_up_at = time.monotonic() + _MEMORY_WAIT
-        while self.host_memory.is_process_short(self.identity) and not meter.check():
+        grown, self.runtime.memory = max(size - self.runtime.memory, 0), size
+        is_short = partial(self.host_memory.is_process_short, self.identity, grown)
+        if sum(self.runtime.held_memory()) < _SMALL or not is_short():
+            return True
+        give_up_at, on_loop = time.monotonic() + _MEMORY_WAIT, self._loop.call_soon_threadsafe
+        on_loop(self.host_memory.count_wanted, self.tenant, grown)
+        while (is_still_short := is_short()) and not meter.check():
             if time.monotonic() < give_up_at:
                 time.sleep(_MEMORY_POLL_INTERVAL)
             else:
                 meter.stop = "host_memory"
-                self._loop.call_soon_threadsafe(self.report_reclaimed, "process")
+                on_loop(self.report_reclaimed, "process")
+        on_loop(self.host_memory.count_wanted, self.tenant, -grown)
+        return not (is_still_short and grown >= _SMALL)
 
     def _on_cell_done(self, meter: Meter, _: object) -> None:
         meter.on_host_call = None  # it refers to the meter and to the room

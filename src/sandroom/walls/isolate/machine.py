@@ -47,7 +47,8 @@ class Meter:
         self.used = 0
         self.stop: str | None = None
         self.raised: BaseException | None = None  # by the host, while the guest was running
-        self.on_host_call: Callable[[int], None] | None = None  # gets the size of the memory
+        # It gets the size of the memory, and may set `stop`. False allows no more writes to it.
+        self.on_host_call: Callable[[int], bool] | None = None
 
     def check(self) -> str | None:
         """Returns why the run must stop, if it must."""
@@ -177,8 +178,8 @@ class Machine:
                     kind, mailbox.kind = mailbox.kind, 0
                     if not unwinding:
                         meter.used += granted - mailbox.fuel
-                        if meter.on_host_call:
-                            meter.on_host_call(self.size)
+                        if meter.on_host_call and not meter.on_host_call(self.size):
+                            kind = _OUT_OF_MEMORY  # to unwind, it would first finish its step
                     if kind == _OUT_OF_MEMORY:
                         meter.stop = meter.stop or "memory"
                     elif not unwinding and not meter.check() and kind == _READS:
