@@ -142,7 +142,7 @@ def test_a_denied_edit_is_not_success(name, mode, step, model):
     ],
 )
 def test_a_model_and_a_mode_that_allows_edits(name, wanted, sent, route, model):
-    searches = [Call("grep", {"pattern": "x"})] if name == "opencode" else []  # with ripgrep
+    searches = [Call("grep", {"pattern": "^x"})] if name == "opencode" else []  # with ripgrep
     model.will(Write("note", "x\n"), *searches, "Done.")
     mode = None if name == "codex" else "acceptEdits"
     url = f"{model.url.replace('127.0.0.1', 'localhost')}/v1/"

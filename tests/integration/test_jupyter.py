@@ -1,5 +1,6 @@
 """Python cells against a real ipykernel, and their outputs through REST and MCP."""
 
+import asyncio
 import json
 import re
 
@@ -159,7 +160,7 @@ async def late(): await go.wait(); print('late')
 go = asyncio.Event(); task = asyncio.create_task(late()); await asyncio.sleep(0)""")
         cell = room.run("print('own'); go.set(); await task")
         assert (cell.stdout, cell.background[0].text) == ("own\n", "late\n")
-        assert _report(cell).content[0].text.endswith("earlier cells]\nlate")
+        assert asyncio.run(_report(cell)).content[0].text.endswith("earlier cells]\nlate")
 
 
 def test_mcp_has_each_image_in_its_place():
@@ -168,7 +169,7 @@ def test_mcp_has_each_image_in_its_place():
             "from IPython.display import *; import base64; print('a')\n"
             f"display(Image(base64.b64decode({PNG!r}))); print('b'); Markdown('# c')"
         )
-    before, image, after = _report(cell).content
+    before, image, after = asyncio.run(_report(cell)).content
     assert (before.text, image.data, after.text) == ("a", PNG, "b\n# c")
 
 

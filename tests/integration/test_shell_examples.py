@@ -26,6 +26,11 @@ NOT_RUN = {
     "inspect eval ": "It needs an extra, with which test_inspect.py runs evals.",
     "harbor run ": "It needs an extra, with which test_harbor.py runs it.",
     "mini-extra swebench ": "It needs a model. test_minisweagent.py runs it with a scripted one.",
+    "sudo scripts/soak": "It takes minutes. Unit tests check its verdicts.",
+    "sandroom wrap claude": "It needs a model. The tests of profiles run it with a scripted one.",
+    "sandroom allow": "It needs a second terminal, which test_wrap_doors.py has.",
+    "sandroom wrap --allow ssh://": "It needs an SSH server, which test_wrap_doors.py has.",
+    "echo typed | python tests/": "test_other_systems.py runs those checks.",
     "sandroom image build images/python-data": "test_dockerfile.py builds it, which is slow.",
 }
 PAGES_NOT_RUN = {"kubernetes": "It needs Docker, and a cluster. test_kubernetes.py does the same."}
@@ -130,7 +135,7 @@ def cluster(script):
     script.prints = ["uid="]
 
 
-def command_line(script):
+def wrap(script):
     need("npm")
     script.fixture("new_home")
     npm_registry = script.fixture("servers").start(lambda request: (404, {}, b""))
@@ -146,6 +151,13 @@ def compose(script):
     (text,) = re.findall(r'"""(.*?)"""', blocks(PROJECT / "docs/compose.md", "python")[0], re.S)
     script.write("compose.yaml", text)
     script.prints = ["Directory listing", "running (healthy)", "api  | "]
+
+
+def dashboard(script):
+    script.fixture("new_home")
+    script.replace("8700", str(unused_port()))
+    script.replace("^(sandroom serve .*) &", r"start listening \1")
+    script.prints = ["sr_"]
 
 
 def databases(script):
@@ -230,8 +242,8 @@ SET_UP = {
     "agents": agents,
     "benchmark": benchmark,
     "cluster": cluster,
-    "command-line": command_line,
     "compose": compose,
+    "dashboard": dashboard,
     "databases": databases,
     "e2b": e2b,
     "fit": fit,
@@ -241,6 +253,7 @@ SET_UP = {
     "reviews": reviews,
     "server": server,
     "verify": verify,
+    "wrap": wrap,
 }
 # These pages go to the worker that has already installed what they need.
 FAMILIES = {"agents": "agent", "databases": "database"}

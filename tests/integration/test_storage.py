@@ -219,7 +219,8 @@ def test_a_node_with_a_full_disk_is_unready_but_alive(monkeypatch, path, status)
         sent.append(message)
 
     node = SimpleNamespace(home="", is_ready=True)
-    asyncio.run(Node.answer_probe(node, {"type": "http", "path": path}, None, send))
+    scope = {"type": "http", "method": "GET", "path": path, "headers": []}
+    asyncio.run(Node.answer_probe(node, scope, None, send))
     assert sent[0]["status"] == status and (b"is full" in sent[1]["body"]) == (status == 503)
 
 

@@ -67,7 +67,8 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
     assert {name for name in looked_up if not name.endswith(".invalid")} == {"front", "server"}
     not_dialled = ("function", "approval", "lookup")
     targets = {action.target for action in actions if action.kind not in not_dialled}
-    assert targets and all(re.search(r"(sandroom\.internal|localhost):\d", t) for t in targets)
+    on_loopback = re.compile(r"(sandroom\.internal|localhost|127\.0\.0\.1):\d")
+    assert targets and not {target for target in targets if not on_loopback.search(target)}
     assert cli("fit", saved).returncode == 0
 
 

@@ -13,7 +13,8 @@ Headers = list[tuple[bytes, bytes]]
 
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]++"
 _TEXT = rb"[^\x00-\x08\x0a-\x1f\x7f]*+"
-_FIELDS = rb"((?:\r\n%b:%b)*+)" % (_TOKEN, _TEXT)
+# Before Python 3.11.5, a possessive group can keep half of a repetition. An atomic one does not.
+_FIELDS = rb"((?>(?:\r\n%b:%b)*))" % (_TOKEN, _TEXT)
 _REQUEST = re.compile(rb"(%b) ([!-~]++) HTTP/1\.([01])%b" % (_TOKEN, _FIELDS))
 _RESPONSE = re.compile(rb"HTTP/1\.([01]) ([1-9][0-9][0-9])(?: (%b))?%b" % (_TEXT, _FIELDS))
 _LENGTH = re.compile(rb"[0-9]{1,18}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from _sandroom.database import FOLDER
 
 Params = list[Any] | dict[str, Any]
-_FIRST_WORD = r"(?s)(?:[\s;\ufeff]|--[^\n]*|/\*.*?\*/)*+(\w+|.?)"
+_FIRST_WORD = r"(?s)(?>(?:[\s;\ufeff]|--[^\n]*|/\*.*?\*/)*)(\w+|.?)"
 _CLOCK_TICK = 0.02
 
 

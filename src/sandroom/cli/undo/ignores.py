@@ -14,9 +14,10 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_TOKEN = re.compile(r"\\.|\*+|\[[!^]?+(?:\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+)\]|.", re.DOTALL)
+# Before Python 3.11.5, a possessive group can keep half of a repetition. An atomic one does not.
+_TOKEN = re.compile(r"\\.|\*+|\[[!^]?+\]?+(?>(?:\[:\w*:\]|\\.|[^\]\\])*)\]|.", re.DOTALL)
 _MEMBER = re.compile(r"\[:(\w*):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
-_TRIMMED = re.compile(r"(?: *+(?:\\.?|[^ ]))*+", re.DOTALL)
+_TRIMMED = re.compile(r"(?>(?: *+(?:\\.?|[^ ]))*)", re.DOTALL)
 _VISIBLE = string.ascii_letters + string.digits + string.punctuation
 _CLASSES = {
     "alnum": string.ascii_letters + string.digits,

@@ -28,7 +28,7 @@ _KNOWN = {*IGNORED, *_FLAGS, *_PLAIN}
 _DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=[ \t]*(.*)", re.IGNORECASE)
 _HEREDOC = re.compile(r"[0-9]*<<(-?)([\"']?)\\?([A-Za-z_./][^<\"'\s]*)\2")
 _HEREDOC_OPERATOR = re.compile(r"[0-9]*<<-?")
-_ARITHMETIC = re.compile(r"\(\((?:[^()]|\([^()]*\))*+\)\)")  # where << is a shift
+_ARITHMETIC = re.compile(r"\(\((?>(?:[^()]|\([^()]*\))*)\)\)")  # where << is a shift
 _FLAG = re.compile(r"--([A-Za-z-]+)(?:=((?:\"[^\"]*\"|'[^']*'|[^\s\"'])*))?(?:\s+|$)")
 
 
