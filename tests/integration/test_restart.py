@@ -70,6 +70,11 @@ def start_node(stack, program, *words):
     return node
 
 
+def tenants_refused_a_room(server):
+    refusals = (call for call in server.logged("call") if call["outcome"] == "unavailable")
+    return {call["tenant"] for call in refusals if call["operation"] == "create_room"}
+
+
 def mcp_run(server, token, code):
     async def run():
         headers = {"Authorization": f"Bearer {token}"}
@@ -164,7 +169,7 @@ def it(enforced, tmp_path_factory):
         late_client = first.client()
         it.late = threads.submit(Room, client=late_client, functions={"seven": lambda: 7})
         print(file=it.node.stdin, flush=True)
-        eventually(lambda: sum(e["outcome"] == "unavailable" for e in first.logged("call")) >= 2)
+        eventually(lambda: len(tenants_refused_a_room(first)) == 2)
         late_client._remote()._callbacks.release("1")  # as the server does when it collects garbage
         first.process.terminate()
         assert first.process.wait(120) == 0

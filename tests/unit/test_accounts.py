@@ -1,6 +1,10 @@
 """How tenants share a server's event loop and its memory."""
 
 import asyncio
+import itertools
+from types import SimpleNamespace
+
+import pytest
 
 from sandroom.api.capture import Capture
 from sandroom.api.slices import current_account, run_at_once
@@ -8,6 +12,14 @@ from sandroom.api.tenants import TenantPolicy
 from sandroom.rooms.features.processes import OutputBuffer
 from sandroom.server.middleware.accounts import TenantAccount
 from sandroom.server.middleware.scheduler import Scheduler
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """A hold's age decides what is evicted, so a pause of this process must not count."""
+    ticks = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: next(ticks) / 1e6)
+    monkeypatch.setattr("sandroom.server.middleware.accounts.time", clock)
 
 
 def test_tenants_take_turns_and_other_work_runs_between_them():

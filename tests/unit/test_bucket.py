@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from botocore.config import Config
 
 from sandroom import StoreError
 from sandroom.storage import bucket
@@ -45,7 +46,13 @@ class Scripted(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def aws():
+def aws(monkeypatch):
+    def patient(config, real=Config.__init__, **options):
+        real(config, **options | {"connect_timeout": 600, "read_timeout": 600})
+
+    # A request that timed out would be sent again, and take the next one's answer.
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.TIMEOUT_SECONDS", 600)
+    monkeypatch.setattr(Config, "__init__", patient)
     with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()

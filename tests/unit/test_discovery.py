@@ -57,6 +57,7 @@ def test_the_api_server_is_checked_as_kubectl_would(monkeypatch, tmp_path, case)
         server = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=tls)
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.sockets[0].getsockname()[1]))
         nodes = discovery.KubernetesNodes("app=rooms")
+        nodes._http.timeout = None  # this process may be starved for longer
         try:
             for token in ("first", "rotated"):
                 (tmp_path / "token").write_text(token)

@@ -82,7 +82,9 @@ if os.environ["SANDROOM_LOOP_DEVICES"] == "1":
         for room in (rooms[0], kept):
             assert room.exec("head -c 12M /dev/urandom > file").ok
         assert not write_out(rooms[0]).ok and not write_out(kept).ok
-        assert "error" in quiet.exec("touch new && sync new").stderr  # only its journal fails
+        # Only its journal fails: now, or already at one of ext4's commits, which come every 5 s.
+        refusal = quiet.exec("touch new && sync new").stderr
+        assert "error" in refusal or "Read-only" in refusal, refusal
     wait_for(lambda: (rooms[0].state, kept.state) == ("closed", "sleeping"))
     os.unlink(f"{HOME}/other")
     with pytest.raises(sandroom.RoomLostError, match="lost its writes"):
