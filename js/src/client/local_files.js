@@ -11,6 +11,7 @@ import { concat } from "../bytes.js";
 import { checkType, show } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
 import { CHUNK, readChunks, SMALL_FILE, writeChunks } from "./files.js";
+import { hostCanHold, Twins } from "./local_names.js";
 import { read as readUrls } from "../isolate/module_files.js";
 import { readModules } from "../isolate/modules.js";
 
@@ -22,6 +23,7 @@ const BATCH_BYTES = 2 << 20;
 const MAX_LINKS = 40;
 const MAX_NAMED = 20;
 const LOCAL_HINT = "This is a path on the client's machine.";
+const UNFIT_NAME = "It is not a name that Windows can hold.";
 const SEPARATOR = sep === "/" ? "/" : /[\\/]/;
 
 const appendFile = promisify(fsSync.appendFile);
@@ -194,6 +196,7 @@ class Destination {
 
   // Joins a name from the room to `root`, and makes the folders between them.
   pathBelow(root, name) {
+    if (!hostCanHold(name)) throw fileError("EINVAL", name, UNFIT_NAME);
     const names = name.split("/");
     const isPlain = (each) => !["", ".", ".."].includes(each) && basename(each) === each;
     if (!names.every(isPlain) || name.includes("\0")) {
@@ -271,7 +274,7 @@ class Download {
   #room;
   #destination;
   #options;
-  #denied = []; // the paths in the room that the user may not read
+  #failures = []; // for paths in the room that were not saved, while the others were
 
   constructor(room, destination, options) {
     this.#room = room;
@@ -314,7 +317,7 @@ class Download {
       return true;
     } catch (error) {
       if (!(error instanceof SandroomError && error.code === "permission_denied")) throw error;
-      this.#denied.push(path);
+      this.#failures.push({ errno: "EACCES", path });
       return false;
     }
   }
@@ -354,21 +357,34 @@ class Download {
     await this.#findDeniedFolders(listed);
     const saved = [];
     const skipped = [];
+    const twins = new Twins();
     for await (const [entry, contents] of this.#withSmallContents(entries)) {
       const { type, name, path: from, mode } = entry;
       if (type !== "file" && type !== "directory") {
         skipped.push(from);
         continue;
       }
+      if (!hostCanHold(name)) {
+        this.#failures.push({ errno: "EINVAL", path: from, cause: UNFIT_NAME });
+        continue;
+      }
       const path = this.#destination.pathBelow(root, name);
+      const twin = type === "file" && twins.savedAs(path);
+      if (twin) {
+        const cause = `This machine's disk takes it for ${show(twin)}.`;
+        this.#failures.push({ errno: "EEXIST", path: from, cause });
+        continue;
+      }
       const save = () => this.#save(from, path, mode, contents);
       if (type === "directory") makeFolder(path);
       else if (await this.#unlessDenied(from, save)) saved.push(path);
     }
     warnOfSkipped("download() takes files and folders", skipped);
-    if (this.#denied.length) {
-      const hint = `${saved.length} files were saved, but not ${listOf(this.#denied)}.`;
-      throw fileError("EACCES", this.#denied[0], hint);
+    if (this.#failures.length) {
+      const [{ errno, path, cause }] = this.#failures;
+      const paths = listOf(this.#failures.map((failure) => failure.path));
+      const outcome = `${saved.length} files were saved, but not ${paths}.`;
+      throw fileError(errno, path, cause ? `${cause} ${outcome}` : outcome);
     }
     return saved;
   }

@@ -16,6 +16,18 @@ _NOT_ON_WINDOWS = re.compile(
     r'.*[\0-\x1f"*:<>?\\|].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?',
     re.DOTALL | re.IGNORECASE,
 )
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` has only on Windows
+UNFIT_NAME = "Not a name that Windows can hold"
+
+
+def host_can_hold(path: str) -> bool:
+    """Whether this system reads a room's relative path as the room does."""
+    return sys.platform != "win32" or not any(map(_NOT_ON_WINDOWS.fullmatch, path.split("/")))
+
+
+def is_junction(info: os.stat_result) -> bool:
+    """Whether it is Windows' other kind of link to a folder, which lstat takes for a folder."""
+    return getattr(info, "st_reparse_tag", 0) == _JUNCTION
 
 
 def _walk_by_name(root: str, names: list[str], create: bool) -> str:
@@ -23,8 +35,8 @@ def _walk_by_name(root: str, names: list[str], create: bool) -> str:
 
     No room can change a folder there, so it is enough to look at each step before it is taken.
     """
-    if any(map(_NOT_ON_WINDOWS.fullmatch, names)):
-        raise OSError(errno.EINVAL, "Not a name that Windows can hold")
+    if not all(map(host_can_hold, names)):
+        raise OSError(errno.EINVAL, UNFIT_NAME)
     path = os.path.realpath(root)
     for depth, name in enumerate(names, 1):
         path, is_last = os.path.join(path, name), depth == len(names)

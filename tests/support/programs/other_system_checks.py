@@ -139,8 +139,10 @@ def check_the_client():
         Path("target").mkdir()
         for name in ("..\\outside\\file", "C:file", "nul.txt", "file.") if IS_WINDOWS else ():
             room.write_file(f"odd/{name}", "")
-            with raises(sandroom.FileError):
+            room.write_file("odd/plain", name)
+            with raises(sandroom.FileError, "Windows can hold"):
                 room.download("odd", "target")
+            assert Path("target/plain").read_text() == name
             room.remove("odd")
         if os.name == "posix":  # on Windows, making a symlink takes a privilege
             Path("target/deep").symlink_to("../outside")

@@ -6,6 +6,7 @@ import posixpath
 import shutil
 import stat
 import tempfile
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,8 @@ from sandroom.cli.guards.path_flags import rules_for
 from sandroom.guards.git_folders import repository_at, repository_settings, user_settings
 from sandroom.guards.git_hooks import paths_that_git_runs
 from sandroom.guards.messages import flag_for, shown_path
-from sandroom.guards.rules import GIT_FOLDER_MARKS, GIT_PARTS, aside_name
-from sandroom.linux.tree import Tree
+from sandroom.guards.rules import GIT_FOLDER_MARKS, GIT_PARTS, aside_name, normalize_path
+from sandroom.linux.tree import Tree, host_can_hold
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
@@ -41,14 +42,20 @@ def _prefixes(name: str) -> list[str]:
     return ["/".join(names[:depth]) for depth in range(1, len(names) + 1)]
 
 
+def _folded(path: str | Path) -> str:
+    """Gives one form for all the spellings that the disks of macOS and Windows take for a path."""
+    text = path if isinstance(path, str) else path.as_posix()
+    return normalize_path(unicodedata.normalize("NFD", text))
+
+
 @cache
-def _run_by_git(work_tree: Path) -> frozenset[Path]:
-    """The real paths that git would run or read settings from, if this folder is a work tree."""
+def _run_by_git(work_tree: Path) -> frozenset[str]:
+    """The folded real paths that git would run or read settings from, if this is a work tree."""
     if not (repository := repository_at(work_tree)):
         return frozenset()
     settings = [*user_settings(repository), *repository_settings(repository)]
     paths = paths_that_git_runs(repository, settings)
-    return frozenset(Path(os.path.realpath(path)) for path in paths)
+    return frozenset(_folded(Path(os.path.realpath(path))) for path in paths)
 
 
 class OutputFolder:
@@ -59,7 +66,7 @@ class OutputFolder:
             Path(folder).mkdir(parents=True, exist_ok=True)
         self._given, self._root, self._overwrite = folder, Path(folder).resolve(), overwrite
         self._tree, self._rules = Tree(self._root), rules_for(policy, self._root)
-        self._policy_file = policy.file and policy.file.resolve()
+        self._policy_file = policy.file and _folded(policy.file.resolve())
         self._inputs: dict[str, tuple[int, ...]] = {}
         for given in map(os.path.abspath, inputs):
             inside = (os.path.join(top, name) for top, _, names in os.walk(given) for name in names)
@@ -70,7 +77,7 @@ class OutputFolder:
     def _is_git_folder(self, folder: str, written: set[str]) -> bool:
         def exists(name: str) -> bool:
             path = posixpath.join(folder, name)
-            return path in written or os.path.lexists(self._root / path)
+            return _folded(path) in written or os.path.lexists(self._root / path)
 
         return any(all(map(exists, marks)) for marks in GIT_FOLDER_MARKS)
 
@@ -82,11 +89,11 @@ class OutputFolder:
         path = self._root / name
         guarded = {self._policy_file}.union(*map(_run_by_git, path.parents))
         for prefix in _prefixes(name):
-            if self._root / prefix in guarded:
+            if _folded(self._root / prefix) in guarded:
                 return prefix
-            for part in (part for part in GIT_PARTS if f"/{prefix}".endswith(f"/{part}")):
-                is_sample = name.endswith(".sample")
-                if not is_sample and self._is_git_folder(prefix.removesuffix(part), written):
+            for part in (part for part in GIT_PARTS if _folded(f"/{prefix}").endswith(f"/{part}")):
+                folder = "/".join(prefix.split("/")[: -len(part.split("/"))])
+                if not name.endswith(".sample") and self._is_git_folder(folder, written):
                     return prefix
         return None
 
@@ -102,8 +109,9 @@ class OutputFolder:
         return None if may_replace and not stat.S_ISDIR(found.st_mode) else name
 
     def _holds(self, names: set[str]) -> dict[str, _Hold]:
-        holds, written = {}, {prefix for name in names for prefix in _prefixes(name)}
-        for name in names:
+        holds, written = {}, {_folded(prefix) for name in names for prefix in _prefixes(name)}
+        # The download refuses the others. Even a look at \\host\share would send a login there.
+        for name in filter(host_can_hold, names):
             protected, obstacle = self._protected_part(name, written), self._part_in_the_way(name)
             if protected:
                 holds[name] = _Hold(min(protected, obstacle or protected, key=len), True)

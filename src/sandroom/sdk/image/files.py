@@ -16,6 +16,7 @@ from typing import IO, Literal, NamedTuple
 
 from sandroom.api.errors import ConflictError, ImageError, InvalidRequestError
 from sandroom.images import compression
+from sandroom.linux.tree import is_junction
 from sandroom.sdk.transport.transfer import CHUNK
 from sandroom.sdk.transport.uploads import Blob
 
@@ -55,6 +56,10 @@ Item = OnDisk | Inline | Unpacked
 
 def on_disk(name: str, path: str | Path, *, follow: bool = True) -> OnDisk:
     info = os.stat(path, follow_symlinks=follow)
+    if is_junction(info):
+        raise InvalidRequestError(
+            f"{path} is a junction, which could lead out of its folder.", "Ignore it, or remove it."
+        )
     version = (info.st_ctime_ns, info.st_mtime_ns, info.st_ino)
     mode = info.st_mode
     if sys.platform == "win32":  # it has no permissions to pass on, so Docker gives these too

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sandroom.api.operations.transfers import BatchEntry
 from sandroom.api.results import FileInfo
+from sandroom.linux.tree import is_junction
 
 # js/src/client/local_files.js has the same three.
 SMALL_FILE = 256 << 10
@@ -38,6 +39,10 @@ def open_listed(path: str, flags: int) -> int:
     return os.open(path, flags | _NO_SURPRISE)
 
 
+def _is_folder(info: os.stat_result) -> bool:
+    return stat.S_ISDIR(info.st_mode) and not is_junction(info)
+
+
 def _walk(source: str, target: str) -> Iterator[tuple[os.DirEntry[str], str]]:
     """Yields each entry below a folder with its path in the room, a folder before its contents."""
 
@@ -51,7 +56,7 @@ def _walk(source: str, target: str) -> Iterator[tuple[os.DirEntry[str], str]]:
     while pending:
         entry, path = pending.pop()
         yield entry, path
-        if entry.is_dir(follow_symlinks=False):
+        if _is_folder(entry.stat(follow_symlinks=False)):
             pending += children(entry.path, path)
 
 
@@ -71,7 +76,7 @@ def _one_at_a_time(source: str, target: str, left_out: list[str]) -> Iterator[Ba
         info = entry.stat(follow_symlinks=False)
         if stat.S_ISREG(info.st_mode):
             yield _read_small(entry.path, path, info)
-        elif stat.S_ISDIR(info.st_mode):
+        elif _is_folder(info):
             yield Batch([BatchEntry(path=path, type="directory")], b"")
         elif stat.S_ISLNK(info.st_mode):
             yield Batch([BatchEntry(path=path, type="symlink", target=os.readlink(entry))], b"")

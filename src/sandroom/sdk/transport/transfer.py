@@ -25,7 +25,7 @@ from sandroom.api.operations.transfers import ReadFiles, WriteFiles
 from sandroom.api.results import FileInfo
 from sandroom.api.transfers import Download, Upload
 from sandroom.linux.staging import atomic_write
-from sandroom.linux.tree import Tree
+from sandroom.linux.tree import UNFIT_NAME, Tree, host_can_hold
 from sandroom.sdk.transport.link import Link
 
 CHUNK = 4 << 20
@@ -261,7 +261,9 @@ class Transfer:
             file_error(errno.EACCES, path) for path in await self._unreadable_folders(listed)
         ]
         async for entry, contents in self._with_small_contents(entries):
-            if entry.type == "file" and (twin := twins.saved_as(entry.name)):
+            if entry.type in ("file", "directory") and not host_can_hold(entry.name):
+                failures.append(file_error(errno.EINVAL, entry.path, UNFIT_NAME))
+            elif entry.type == "file" and (twin := twins.saved_as(entry.name)):
                 cause = f"The host's disk takes it for {twin!r}"
                 failures.append(file_error(errno.EEXIST, entry.path, cause))
             elif entry.type == "directory":
