@@ -32,6 +32,7 @@ class Account(Protocol):
     """A tenant's share of a server process. See server/middleware/accounts.py."""
 
     launches: asyncio.Semaphore  # is held while one of its rooms starts
+    quick_launches: asyncio.Semaphore  # in place of that, for a start of a few milliseconds
 
     @property
     def has_turn(self) -> bool: ...

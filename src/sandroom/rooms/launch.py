@@ -194,11 +194,10 @@ class Launcher:
         config = _in_tenant_cgroup(config, identity)
         size = _NEW_KERNEL if record.wall.own_kernel else _NEW_ROOM
         account = current_account.get()
-        async with (
-            self._memory.admit(identity, size),
-            account.launches if account else nullcontext(),
-        ):
-            if account and account.launches.locked():  # a launch takes the loop for milliseconds
+        is_slow = record.wall.own_kernel or config.preload or config.on_disk or config.volumes
+        slots = account and (account.launches if is_slow else account.quick_launches)
+        async with self._memory.admit(identity, size), slots or nullcontext():
+            if account and slots and slots.locked():  # a launch takes the loop for milliseconds
                 await account.next_turn()
             if interfaces := _interfaces(identity):  # gVisor takes them only as it starts
                 instance = await driver.start(config, interfaces)

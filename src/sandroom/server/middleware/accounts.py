@@ -66,6 +66,8 @@ class TenantAccount:
         self.holds: set[TenantHold] = set()
         # With more, they would only wait for each other in the kernel, and hold its locks longer.
         self.launches = asyncio.Semaphore(max(os.cpu_count() or 1, 2))
+        # These keep a core busy throughout, so one is left for the neighbours.
+        self.quick_launches = asyncio.Semaphore(max((os.cpu_count() or 1) - 1, 1))
         self._tenant = tenant
         self._scheduler = scheduler
         self._policy: TenantPolicy | None = None
