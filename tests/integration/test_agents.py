@@ -219,20 +219,21 @@ def test_a_model_that_fails_or_is_not_there(model):
 
 @pytest.mark.parametrize("name", ["claude-code", "codex"])
 def test_a_timeout_is_not_success_and_keeps_the_work(name, model, monkeypatch):
-    seconds, time_out = unique_seconds(), Watchdog._time_out
+    seconds, time_out, events = unique_seconds(), Watchdog._time_out, []
     saved = "grep -rls 'your time' ~/.claude/projects ~/.codex/sessions | grep -q ."
     wait = f"python3 -c 'import time; time.sleep(600)' {seconds}"
     model.will(Shell(f"echo half > work; until {saved}; do sleep 0.1; done; {wait}"))
 
     def time_out_once_waiting(own):  # however long the CLI takes to get there
-        if host_processes(seconds):
+        # Codex reports a command a moment after it has started it.
+        if host_processes(seconds) and any(event.type == "tool" for event in events):
             time_out(own)
         else:
             own._after(0.2, own._time_out)
 
     monkeypatch.setattr(Watchdog, "_time_out", time_out_once_waiting)
     with agent_for(model, name) as agent:
-        result = agent.run("Take your time", timeout=1)
+        result = agent.run("Take your time", timeout=1, on_event=events.append)
         assert (result.ok, result.stopped_by) == (False, "timeout") and "+half\n" in result.diff
         eventually(lambda: not host_processes(seconds))
         model.will("Sorry.")
