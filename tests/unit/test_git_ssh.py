@@ -32,6 +32,8 @@ def parse(*words):
         ("ssh://example.com/other/*", ["example.com", FETCH], False),
         ("GET ssh://example.com", ["example.com", FETCH], True),
         ("GET ssh://example.com", ["example.com", PUSH], False),
+        ("  GET  ssh://example.com ", ["example.com", PUSH], False),
+        ("  ssh://example.com ", ["example.com", PUSH], True),
         ("GET ssh://example.com", ["example.com", "git-lfs-transfer a/b download"], True),
         ("GET ssh://example.com", ["example.com", "git-lfs-transfer a/b upload"], False),
         ("example.com:22", ["example.com", FETCH], False),

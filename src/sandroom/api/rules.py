@@ -28,7 +28,7 @@ _RULE = re.compile(
     r"(?P<authority>[^/\s]+)(?P<path>/[!-~]*)?"
 )
 _SSH_RULE = re.compile(
-    rf"\s*(?P<methods>[A-Za-z, ]+ )?(?i:ssh)://(?:(?P<user>{SSH_USER})@)?(?P<rest>.*)", re.DOTALL
+    rf"\s*+(?P<methods>[A-Za-z, ]+ )?(?i:ssh)://(?:(?P<user>{SSH_USER})@)?(?P<rest>.*)", re.DOTALL
 )
 # Every request of Go's module protocol has one of these. An npm scope has more letters.
 _GO_REQUEST = re.compile(r"@(?:v|latest)(?![\w-])", re.IGNORECASE)
