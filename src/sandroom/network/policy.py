@@ -165,11 +165,9 @@ class Policy:
     ) -> None:
         """Raises Refusal unless `to` may be reached at the address that it resolved to."""
         exact = Destination(str(address), to.port)
-        for rule in self._rules:
-            if (rule.any_address and rule.covers(*to)) or (
-                rule.host == exact.host and rule.covers(*exact)
-            ):
-                return
+        is_named = any(rule.host == exact.host and rule.covers(*exact) for rule in self._rules)
+        if is_named or self.allows_any_address(to):
+            return
         if not is_public(address) or is_own(address):
             missing = Destination(HOST_LOOPBACK, to.port) if address.is_loopback else exact
             raise Refusal(f"{to} is at {address}, which is not a public address.", str(missing))

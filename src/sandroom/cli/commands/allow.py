@@ -41,7 +41,8 @@ def _find_wrap() -> RoomInfo:
     is_here = Path.cwd().is_relative_to
     if not (wraps := [wrap for wrap in _wraps() if is_here(wrap.labels[PROJECT_LABEL])]):
         wraps = _wraps(strict=True)
-        for root in (state.root for state in ProjectState.all() if wraps and is_here(state.root)):
+        roots = (state.root for state in ProjectState.all())
+        if wraps and (root := next(filter(is_here, roots), None)):
             raise NotFoundError(
                 f"No wrap is running in {root}.",
                 f"Name another with --room: {', '.join(map(_describe, wraps))}.",
