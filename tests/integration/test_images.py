@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import threading
 
 import pytest
 import zstandard
@@ -30,6 +31,7 @@ import sandroom
 from sandroom import Image, ImageError, Room
 from sandroom.images.oci import this_architecture
 from sandroom.storage import cache
+from sandroom.storage.blob_store import BlobStore
 
 pytestmark = pytest.mark.family("image")
 
@@ -203,6 +205,33 @@ def test_a_bad_image_is_refused_and_leaves_nothing(new_home, restart, tmp_path):
     sandroom.shutdown()
     assert blob_store_files() == set() and (tmp_path / "canary").read_text() == "untouched"
     assert Image.from_oci(layout(tmp_path / "good", GOOD)).build("good").size == len(GOOD)
+
+
+def test_a_failed_import_waits_for_a_layer_that_is_still_being_written(
+    new_home, monkeypatch, tmp_path
+):
+    is_writing, has_failed, has_written = (threading.Event() for _ in range(3))
+    add = BlobStore.add
+
+    def add_in_order(self, chunks, expected):
+        if expected == digest(GOOD)[7:]:
+            whole = list(chunks)
+            is_writing.set()
+            has_failed.wait(0.3)  # only an import that does not wait can set it
+            add(self, whole, expected)
+            has_written.set()
+        else:
+            is_writing.wait(60)
+            add(self, chunks, expected)
+
+    monkeypatch.setattr(BlobStore, "add", add_in_order)
+    image = layout(tmp_path / "oci", GOOD, NOISE, diff_ids=[digest(GOOD), digest(b"")])
+    with pytest.raises(ImageError, match="hash does not match"):
+        Image.from_oci(image).build("bad")
+    had_written = has_written.is_set()
+    has_failed.set()
+    sandroom.shutdown()
+    assert had_written and blob_store_files() == set()
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, enforced):

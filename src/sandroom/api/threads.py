@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 R = TypeVar("R")
 _STACK = 8 << 20  # glibc's default. With musl's, an isolate would not fit.
 _sizing: dict[int, threading.Lock] = {}  # by process, since os.fork could inherit one that is held
@@ -55,6 +56,14 @@ async def run_to_completion(work: Coroutine[Any, Any, R]) -> R:
         while not task.done():
             with suppress(asyncio.CancelledError):  # the first cancellation is raised afterwards
                 await asyncio.wait([task])
+
+
+async def finish_in_thread(work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Like `asyncio.to_thread`, but a cancel waits for the thread.
+
+    Use it for work that writes, since the caller's clean-up must come after the last write.
+    """
+    return await run_to_completion(asyncio.to_thread(work, *args, **kwargs))
 
 
 async def run_together(works: Iterable[Coroutine[Any, Any, R]]) -> list[R]:

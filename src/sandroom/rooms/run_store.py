@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import StoreError
 from sandroom.api.settings import Settings
-from sandroom.api.threads import run_to_completion
+from sandroom.api.threads import finish_in_thread
 from sandroom.linux.cgroups import remove_recorded
 from sandroom.storage import space
 from sandroom.storage.cache import sweep_partial
@@ -174,7 +174,7 @@ class RunStore:
         A caller that gives up keeps its place until the work ends, or it could take every thread.
         """
         async with self._turns[tenant], self._threads:
-            return await run_to_completion(asyncio.to_thread(work))
+            return await finish_in_thread(work)
 
     async def query(self, tenant: str, ask: Callable[["AuditDatabase"], T]) -> T:
         self.journal.write_backlog()

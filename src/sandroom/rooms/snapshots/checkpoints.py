@@ -1,6 +1,5 @@
 """Keeps the memory of a gVisor or microVM room in the blob store, and gets it out again."""
 
-import asyncio
 import hmac
 import os
 import stat
@@ -25,6 +24,7 @@ from sandroom.api.checkpoints import (
 from sandroom.api.errors import ImageError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings, printable
+from sandroom.api.threads import finish_in_thread
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
@@ -170,7 +170,7 @@ class Checkpoints:
     ) -> Checkpoint:
         driver, (config, saved, host_state) = room.driver, source
         assert isinstance(driver, JailDriver)
-        parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.unsavable_values)
+        parts = await finish_in_thread(self._store_parts, saved.folder.path, room.unsavable_values)
         saved.folder.remove()
         shape = Shape(
             **{name: getattr(config, name) for name in FIXED_LIMITS},
@@ -216,7 +216,7 @@ class Checkpoints:
                 "it was changed, or is from an installation with another SANDROOM_SEAL_KEY"
             )
         folder = ScratchFolder(driver.run_folder)
-        await asyncio.to_thread(self._link_parts, checkpoint, folder.path)
+        await finish_in_thread(self._link_parts, checkpoint, folder.path)
         return RestoreSource(
             config, SavedState(folder, checkpoint.next_stream), checkpoint.host_state
         )

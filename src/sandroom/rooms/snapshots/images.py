@@ -22,6 +22,7 @@ from sandroom.api.errors import (
 )
 from sandroom.api.images import HOST, SCRATCH, Contents, ImageInfo, image_name, is_image_id
 from sandroom.api.settings import Settings
+from sandroom.api.threads import finish_in_thread
 from sandroom.linux import locks
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache, garbage
@@ -198,7 +199,7 @@ class Images:
         self, tenant: str, key: str, contents: Contents, expires: float | None = None
     ) -> Record:
         record = Record(name=key, contents=contents, expires=expires)
-        await asyncio.to_thread(self._catalog.steps.put, tenant, record)
+        await finish_in_thread(self._catalog.steps.put, tenant, record)
         return record
 
     async def save(self, tenant: str, contents: Contents, name: str | None = None) -> Record:

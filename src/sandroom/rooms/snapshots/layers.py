@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import ImageError
 from sandroom.api.images import MAX_LAYERS, Contents, is_capture
 from sandroom.api.settings import Settings
+from sandroom.api.threads import finish_in_thread
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.pool import Pools
 from sandroom.rooms.snapshots import merging, packer
@@ -91,7 +92,7 @@ class Layers:
     async def save(self, record_store: RecordStore[R], tenant: str, record: R) -> None:
         """Stores a record. One for the bucket must be `packed` first."""
         if record.captures:
-            await asyncio.to_thread(self.captures.make_durable, record.captures)
+            await finish_in_thread(self.captures.make_durable, record.captures)
         await self._transfer(record_store.put, tenant, record)
         if self.shared_catalog:
             self.schedule_gc()
@@ -128,11 +129,11 @@ class Layers:
             yield draft
         finally:
             if draft.exists():
-                await asyncio.to_thread(garbage.discard, draft, what)
+                await finish_in_thread(garbage.discard, draft, what)
 
     async def _publish_tree(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
         (draft / "blobs").write_text("\n".join(blobs))
-        entries = await asyncio.to_thread(manifests.write, draft / "root")
+        entries = await finish_in_thread(manifests.write, draft / "root")
         await asyncio.to_thread(sync_tree, draft, entries)
         try:
             self.blob_store.publish(draft, place)
@@ -195,7 +196,7 @@ class Layers:
         with self.blob_store.temporary_file() as draft, draft.open("wb") as file:
             reply = await packer.run(driver, folder, [file.fileno()], pack=True, limit=limit)
             digest = str(reply.digest)
-            await asyncio.to_thread(self.blob_store.install, draft, self.blob_store.blobs / digest)
+            await finish_in_thread(self.blob_store.install, draft, self.blob_store.blobs / digest)
         return digest
 
     async def _package_layer(self, tenant: str, folder: Path) -> str:
@@ -205,7 +206,7 @@ class Layers:
             return known.blobs[0]
         digest = await self._pack(folder, self.blob_store.max_size)
         record = Record(name=key, contents=Contents(layers=(digest,)))
-        await asyncio.to_thread(self.catalog.steps.put, tenant, record)
+        await finish_in_thread(self.catalog.steps.put, tenant, record)
         return digest
 
     async def _pack_together(self, names: Sequence[str]) -> str:
@@ -239,7 +240,7 @@ class Layers:
             return known.blobs
         contents = Contents(layers=(await self._pack_as_one(archives),))
         record = Record(name=key, contents=contents, expires=time.time() + keep_for)
-        await asyncio.to_thread(self.catalog.steps.put, tenant, record)
+        await finish_in_thread(self.catalog.steps.put, tenant, record)
         return contents.layers
 
     async def packed(self, layers: Sequence[str], *, merged: bool = False) -> tuple[str, ...]:
@@ -304,7 +305,7 @@ class Layers:
     async def _add_capture(self, tenant: str, draft: Path, stored: packer.Stored) -> str:
         owners = _owners(await self._drivers.base())
         info = CaptureInfo(tenant=tenant, size=stored.size, entries=stored.entries, owners=owners)
-        return await asyncio.to_thread(self.captures.add, draft, info, stored.folders)
+        return await finish_in_thread(self.captures.add, draft, info, stored.folders)
 
     def _weight(self, layer: str) -> int:
         if not is_capture(layer):

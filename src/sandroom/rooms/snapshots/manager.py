@@ -17,6 +17,7 @@ from sandroom.api.errors import ImageError, NotFoundError, SnapshotError, Unsupp
 from sandroom.api.images import Contents
 from sandroom.api.results import Snapshot
 from sandroom.api.settings import Settings
+from sandroom.api.threads import finish_in_thread
 from sandroom.api.units import parse_seconds
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
@@ -131,7 +132,7 @@ class Snapshots:
         assert isinstance(room, IsolateRoom)
         secrets = room.audit.hidden
         data = await room.snapshot(lambda part: refuse_secrets(part, secrets) if secrets else None)
-        return replace(record, memory=await asyncio.to_thread(self._blob_store.add, [data]))
+        return replace(record, memory=await finish_in_thread(self._blob_store.add, [data]))
 
     async def capture_files(self, room: LinuxRoom) -> SnapshotRecord:
         """Like `capture`, for a Linux room's files alone."""
@@ -235,7 +236,7 @@ class Snapshots:
             if len(data) < length:
                 self._layers.catalog.steps.remove(tenant, _export_key(name))
             elif stored.captures:
-                await asyncio.to_thread(self._keep_for_export, tenant, record)
+                await finish_in_thread(self._keep_for_export, tenant, record)
         return data
 
     async def import_upload(
@@ -244,7 +245,7 @@ class Snapshots:
         self._expiry(expires_in)
         async with self.in_use():
             file = Uploads(self._blob_store).open(tenant, upload)
-            record = await asyncio.to_thread(archives.read, self._blob_store, self._records, file)
+            record = await finish_in_thread(archives.read, self._blob_store, self._records, file)
             if record.contents.base is not None or record.contents.layers:  # an isolate has none
                 await self._layers.trees(record.contents)  # so that a bad layer shows now
             # A file must not take the place of a snapshot that has the same name here.

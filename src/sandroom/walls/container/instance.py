@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandroom.api.errors import ConflictError, RoomClosedError
-from sandroom.api.threads import run_to_completion
+from sandroom.api.threads import finish_in_thread, run_to_completion
 from sandroom.images.bare_root import UPPER, UPPER_USR
 from sandroom.linux import locks, process_stats
 from sandroom.linux.cgroups import Cgroup, Location, held_memory, kills_directly_in, remove_cgroups
@@ -293,9 +293,7 @@ class ContainerInstance:
             with suppress(OSError):  # it has been destroyed before
                 if not self.disk and self._has_many_files():
                     uppers = self._open_uppers.pop_all()
-                    afterwards.push_async_callback(
-                        lambda: run_to_completion(asyncio.to_thread(uppers.close))
-                    )
+                    afterwards.push_async_callback(lambda: finish_in_thread(uppers.close))
             await discard(
                 self.container,
                 self.cgroup,

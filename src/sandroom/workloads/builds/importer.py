@@ -15,7 +15,7 @@ from sandroom.api.images import Contents, ImageInfo
 from sandroom.api.operations.images import Built, ImportImage, PullImage
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import Tenant, TenantPolicy
-from sandroom.api.threads import run_to_completion
+from sandroom.api.threads import finish_in_thread
 from sandroom.api.units import format_size
 from sandroom.images import compression, oci, references
 from sandroom.images.references import Reference
@@ -82,29 +82,35 @@ class Importer:
 
     async def _store(self, tenant: str, to_fetch: dict[str, int], fetch: Fetch) -> None:
         slots = asyncio.Semaphore(_MAX_PARALLEL_LAYERS)
-        left, stopped = self._blob_store.max_size, False
+        left = self._blob_store.max_size
 
-        def counted(file: IO[bytes]) -> Iterator[bytes]:
+        def counted(file: IO[bytes], is_cancelled: Callable[[], int]) -> Iterator[bytes]:
             nonlocal left
             for chunk in _decompressed(file):
+                if is_cancelled():
+                    raise ImageError("The import was cancelled.")
                 left -= len(chunk)
-                if left < 0 or stopped:
+                if left < 0:
                     raise self._too_large()
                 yield chunk
 
-        def add(file: IO[bytes], digest: str) -> None:
-            with file:
-                self._blob_store.add(counted(file), digest)
+        def add(file: IO[bytes], digest: str, is_cancelled: Callable[[], int]) -> None:
+            try:
+                with file:
+                    self._blob_store.add(counted(file, is_cancelled), digest)
+            except ImageError:
+                if not is_cancelled():  # otherwise nobody is left to hear of it
+                    raise
 
         async def store(digest: str) -> None:
+            task = asyncio.current_task()
+            assert task
             async with slots:
-                await asyncio.to_thread(add, await fetch(to_fetch[digest]), digest)
+                await finish_in_thread(add, await fetch(to_fetch[digest]), digest, task.cancelling)
             # So that a pull that is cut off need not fetch it again.
             expires = time.time() + _LAYER_CACHE_SECONDS
             layer = Contents(layers=(digest,))
-            await run_to_completion(
-                self._images.cache_result(tenant, f"layer {digest}", layer, expires)
-            )
+            await self._images.cache_result(tenant, f"layer {digest}", layer, expires)
 
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -114,8 +120,6 @@ class Importer:
             if isinstance(group.exceptions[0], OSError):  # such as a full disk
                 self._release(tenant, to_fetch)
             raise group.exceptions[0] from None
-        finally:
-            stopped = True
 
     def _release(self, tenant: str, digests: Iterable[str]) -> None:
         for digest in digests:

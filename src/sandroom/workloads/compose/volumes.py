@@ -26,7 +26,7 @@ from sandroom.api.service_settings import dropped_capabilities
 from sandroom.api.settings import Settings, printable
 from sandroom.api.stacks import SERVICE_LIMITS
 from sandroom.api.tenants import Tenant
-from sandroom.api.threads import run_to_completion
+from sandroom.api.threads import finish_in_thread
 from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
 from sandroom.rooms.disk_ceilings import DiskCeilings
 from sandroom.rooms.record import RoomRecord
@@ -89,7 +89,7 @@ class StackVolumes:
             service.cap_drop, service.cap_add
         )
         if self.binds.mounts and not is_root and uid != DEFAULT_USER.ids[0]:
-            await run_to_completion(asyncio.to_thread(self.binds.lend_empty_folders, name, uid))
+            await finish_in_thread(self.binds.lend_empty_folders, name, uid)
 
     def commit(self) -> None:
         """Notes that the stack has started, so that kept volumes which it has made stay."""
@@ -148,7 +148,7 @@ class Volumes:
         """Makes the volumes, and fills them from the uploads and the images of the records."""
         if (binds := volumes.binds).mounts:
             volumes.held.push_async_callback(asyncio.to_thread, binds.close)
-            await run_to_completion(asyncio.to_thread(binds.start, self._settings, volumes.undo))
+            await finish_in_thread(binds.start, self._settings, volumes.undo)
         if any(volumes.placements.values()):
             tenant = Tenant(volumes.tenant, volumes.policy)
             await self._open_disks(volumes, tenant, _size(tenant, limits))
@@ -208,7 +208,7 @@ class Volumes:
             )
             disk.keep()
 
-        await run_to_completion(asyncio.to_thread(keep))
+        await finish_in_thread(keep)
         return disk
 
     async def _fill(self, volumes: StackVolumes, records: Mapping[str, RoomRecord]) -> None:
