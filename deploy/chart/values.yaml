@@ -34,7 +34,7 @@ node:
   mcpPolicy: ""  # a policy, as TOML
   env: []
   volumeClaim: {}  # a claim's spec, for SANDROOM_HOME. By default that goes with the pod.
-  # The rooms are inside these. A node keeps them under a memory limit: see docs/memory.md.
+  # The rooms are inside these. A node keeps them under a memory limit: see docs/reference/memory.md.
   resources:
     requests: {cpu: "2", memory: 8Gi}
   maxUnavailable: 1

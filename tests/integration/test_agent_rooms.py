@@ -328,7 +328,9 @@ def test_the_command(model, tmp_path):
 
 
 def test_the_manuals_example(model, tmp_path):
-    (example,) = re.findall(r"```py\n(.*?)```", (PROJECT / "docs/agents.md").read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```py\n(.*?)```", (PROJECT / "docs/reference/agents.md").read_text(), re.DOTALL
+    )
     folder = make_repository(tmp_path / "app")
     model.will(Write("fix", "x\n"), "Fixed.", Write("test", "y\n"), "Added.")
     env = os.environ | {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}

@@ -313,7 +313,7 @@ def inspect_evals():
 
 
 def test_the_files_of_inspect_evals_are_read_as_the_manual_says(inspect_evals):
-    manual = (PROJECT / "docs/compose-files.md").read_text()
+    manual = (PROJECT / "docs/reference/compose-files.md").read_text()
     rows = re.findall(r"(?m)^\| `(\S+\.ya?ml)` \| `(\S+)` \|", manual)
     # Inspect sets these from a sample.
     env = {f"SAMPLE_METADATA_IMAGE_{kind}": "x" for kind in ("VULNERABLE", "FIXED")}

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.family("e2b")
 
 
 def is_listed(call):
-    section = (PROJECT / "docs/e2b.md").read_text().partition("## What is refused")[2]
+    section = (PROJECT / "docs/reference/e2b.md").read_text().partition("## What is refused")[2]
     rows = re.findall(r"^\| (.*?) \| .+ \|$", section.partition("\n## ")[0], re.MULTILINE)
     return any(fnmatch.fnmatchcase(call, it) for it in re.findall(r"`(.+?)`", " ".join(rows)))
 

@@ -262,5 +262,7 @@ def test_the_npm_sdks(tmp_path):
 
 
 def test_the_manuals_example():
-    (example,) = re.findall(r"```py\n(.*?)```", (PROJECT / "docs/e2b.md").read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```py\n(.*?)```", (PROJECT / "docs/reference/e2b.md").read_text(), re.DOTALL
+    )
     exec(example, {})

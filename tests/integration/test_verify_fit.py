@@ -28,7 +28,7 @@ def test_stale_evidence_is_unverified_and_a_failure_stays(run_fit, tmp_path):
 
 
 def test_the_manuals_examples(run_fit):
-    (block,) = re.findall(r"(?s)```toml\n(.*?)```", (PROJECT / "docs/fit.md").read_text())
+    (block,) = re.findall(r"(?s)```toml\n(.*?)```", (PROJECT / "docs/reference/fit.md").read_text())
     assert run_fit(block, "--json")[1]["coverage"] == 0.2
     example = PROJECT / "examples/evidence.toml"
     assert cli("fit", example).returncode == 2

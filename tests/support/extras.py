@@ -109,7 +109,9 @@ class WithExtras:
 
     def run_example(self, word):
         """The one in the manual that has the word."""
-        blocks = re.findall(r"```py\n(.*?)```", (PROJECT / "docs/frameworks.md").read_text(), re.S)
+        blocks = re.findall(
+            r"```py\n(.*?)```", (PROJECT / "docs/reference/frameworks.md").read_text(), re.S
+        )
         (example,) = (block for block in blocks if word in block)
         return self.run("-c", example)
 

@@ -124,7 +124,7 @@ def check_types(source):
 
 
 def snippets(language):
-    manual = (PROJECT / "docs/javascript.md").read_text()
+    manual = (PROJECT / "docs/reference/javascript.md").read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
 
 

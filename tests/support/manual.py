@@ -4,7 +4,13 @@ import re
 
 from support import PROJECT
 
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+DOCS = PROJECT / "docs"
+PAGES = [PROJECT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def name_of(page):
+    """Returns the page's path below docs/, such as "reference/wrap.md", or else "README.md"."""
+    return page.relative_to(DOCS if page.is_relative_to(DOCS) else PROJECT).as_posix()
 
 
 def blocks(page, language):

@@ -97,7 +97,7 @@ volume: {}
 def test_the_manuals_error(read):
     with pytest.raises(InvalidRequestError) as caught:
         read("services:\n  web:\n    image: x\n    privileged: true\n    enviroment: {}")
-    assert caught.value.message in (PROJECT / "docs/compose-files.md").read_text()
+    assert caught.value.message in (PROJECT / "docs/reference/compose-files.md").read_text()
     assert "ignore=['privileged', 'enviroment']" in caught.value.hint
 
 

@@ -30,7 +30,7 @@ def test_shell_examples_use_commands_and_flags_that_exist():
 
 def test_the_policy_example(tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_TOKEN", "made-up")
-    (example,) = blocks(PROJECT / "docs/command-line.md", "toml")
+    (example,) = blocks(PROJECT / "docs/reference/command-line.md", "toml")
     (tmp_path / "policy.toml").write_text(example)
     assert Policy.load(tmp_path / "policy.toml").expose == [8000]
 
@@ -43,9 +43,9 @@ def test_each_command_and_setting_is_listed():
     def text(*names):
         return "".join((PROJECT / f"docs/{name}.md").read_text() for name in names)
 
-    commands = re.findall(r"`(?:sandroom )?(\w+)", text("command-line").split("\n\n")[1])
+    commands = re.findall(r"`(?:sandroom )?(\w+)", text("reference/command-line").split("\n\n")[1])
     assert set(sandroom.list_commands(None)) <= set(commands)
-    settings = re.findall(r"`SANDROOM_(\w+)", text("getting-started", "walls"))
+    settings = re.findall(r"`SANDROOM_(\w+)", text("guides/getting-started", "reference/walls"))
     assert {name.upper() for name in Settings.__struct_fields__} <= set(settings)
 
 
@@ -63,7 +63,7 @@ def test_the_docs_name_every_check_and_each_promise_names_one():
     def named(text):
         return set(re.findall(r"`((?:\w+)\.(?!py`)\w+)`", text))
 
-    assert known <= named((PROJECT / "docs/verify.md").read_text())
+    assert known <= named((PROJECT / "docs/reference/verify.md").read_text())
     model = (PROJECT / "docs/threat-model.md").read_text()
     promises = re.findall(r"(?m)^\| (?!Promise).*\|(.*)\|$", model)
     assert len(promises) > 10 and all(

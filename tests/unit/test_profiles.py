@@ -178,7 +178,7 @@ def test_mistakes(text, why):
 def test_the_manuals_profiles(monkeypatch):
     monkeypatch.setenv("MISTRAL_API_KEY", "made-up")
     for name, text in zip(
-        ("claude", "aider"), blocks(PROJECT / "docs/wrap.md", "toml"), strict=True
+        ("claude", "aider"), blocks(PROJECT / "docs/reference/wrap.md", "toml"), strict=True
     ):
         profile(name, text)
     assert load("claude")[0].options["network"].registries

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import WALLS
 
-PAGE = Path(__file__).parents[2] / "docs/walls.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/walls.md"
 
 
 def documented() -> dict[str, dict[str, str]]:

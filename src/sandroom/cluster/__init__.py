@@ -1,1 +1,1 @@
-"""Nodes that hold rooms, and gateways that route calls to them. See docs/cluster.md."""
+"""Nodes that hold rooms, and gateways that route calls to them. See docs/reference/cluster.md."""

@@ -24,7 +24,7 @@ from sandroom.sdk.transport.routing import call_now
 
 PORT, CANARY = 8099, 8100
 IMAGE = f"127.0.0.1:{PORT}/base:1"
-MANUAL = Path(__file__).parents[3] / "docs/frameworks.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/frameworks.md"
 pytestmark = pytest.mark.anyio
 requests = {PORT: [], CANARY: []}
 

@@ -379,7 +379,9 @@ async def test_another_process_finds_a_kept_room_and_a_room_on_a_server():
 
 def test_the_manuals_example(capsys):
     (example,) = (
-        b for b in blocks(PROJECT / "docs/frameworks.md", "py") if "RoomSandboxClient" in b
+        b
+        for b in blocks(PROJECT / "docs/reference/frameworks.md", "py")
+        if "RoomSandboxClient" in b
     )
     exec(example, {})
     assert capsys.readouterr().out == "42\n\n"

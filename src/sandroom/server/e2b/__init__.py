@@ -1,1 +1,4 @@
-"""The protocols of E2B's SDKs, translated into Sandroom's operations. docs/e2b.md says how far."""
+"""Translates the protocols of E2B's SDKs into Sandroom's operations.
+
+docs/reference/e2b.md lists what is supported.
+"""

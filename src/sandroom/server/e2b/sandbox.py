@@ -75,7 +75,9 @@ def not_running(room: str) -> RoomClosedError:
     )
 
 
-def unsupported(what: str, hint: str = "docs/e2b.md lists what it does.") -> UnsupportedError:
+def unsupported(
+    what: str, hint: str = "docs/reference/e2b.md lists what it does."
+) -> UnsupportedError:
     return UnsupportedError(f"Sandroom does not support {what}.", hint)
 
 
