@@ -96,9 +96,11 @@ class _LazyGroup(click.Group):
 @click.version_option(package_name="sandroom")
 @click.option("-v", "--verbose", is_flag=True, help="Log each step of a room's life to stderr.")
 def sandroom(verbose: bool) -> None:
-    """Run code that nobody vouches for in a disposable room.
+    """Run code that nobody vouches for in a disposable sandbox, called a room.
 
-    A command's exit code is passed on. 124 is a timeout, and 125 a failure of Sandroom itself.
+    Rooms start on this machine, or on the server that SANDROOM_URL names. A command that runs in a
+    room passes its exit code on. Exit code 124 means that it timed out, and 125 that Sandroom
+    itself failed.
     """
     from sandroom.cli.console import start_logging
 

@@ -16,7 +16,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 storage_flag = click.option(
     "--storage",
     type=click.Choice(["memory", "disk"], case_sensitive=False),
-    help="Where the files are. By default, on disk if --disk is above 1 GiB.",
+    help="Hold the room's files in memory or on the host's disk. By default they are on "
+    "disk if --disk is above 1GiB.",
 )
 
 

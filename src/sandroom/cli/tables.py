@@ -11,7 +11,7 @@ import msgspec
 
 from sandroom.api.settings import printable
 
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def print_json(value: object) -> None:

@@ -18,11 +18,11 @@ from sandroom.cli.tables import json_flag, print_json
 from sandroom.sdk.handles.agent import Agent
 
 _LIMITS = {
-    "memory": ("SIZE", "By default, 2GiB."),
-    "cpus": ("N", "Cores' worth of CPU time."),
-    "disk": ("SIZE", "For the repository and all that is written."),
-    "output": ("SIZE", "For the diff."),
-    "timeout": ("TIME", "For the task; by default, 30m."),
+    "memory": ("SIZE", "Limit the room's memory. The default is 2GiB."),
+    "cpus": ("N", "Limit the room to the CPU time of N cores. The default is 2."),
+    "disk": ("SIZE", "Limit the repository and all that is written. The default is 4GiB."),
+    "output": ("SIZE", "Limit the size of the diff. The default is 32MiB."),
+    "timeout": ("TIME", "Stop the task after this time. The default is 30m."),
 }
 _MAX_WIDTH = 200
 
@@ -72,23 +72,51 @@ def _token(variable: str | None) -> str | None:
 @click.argument("name")
 @click.argument("repo")
 @click.argument("task")
-@click.option("--model", metavar="NAME", help="By default, the agent's own choice.")
-@click.option("--base-url", metavar="URL", help="Another server for the model.")
-@click.option("--permission-mode", metavar="MODE", help="acceptEdits, default or plan.")
-@click.option("--ref", metavar="NAME", help="A branch, tag or commit.")
-@click.option("--git-token-from", metavar="VARIABLE", help="For a private repository.")
-@click.option("--image", metavar="NAME", help="Install the agent on a stored image.")
-@click.option("--wall", metavar="NAME", help="By default, SANDROOM_WALL.")
+@click.option("--model", metavar="NAME", help="Use this model. By default the agent chooses.")
+@click.option("--base-url", metavar="URL", help="Send the agent's model requests to this server.")
+@click.option(
+    "--permission-mode",
+    metavar="MODE",
+    help="Restrict the agent's tools to acceptEdits, default or plan. Without this "
+    "option, it may use them all.",
+)
+@click.option("--ref", metavar="NAME", help="Start from this branch, tag or commit.")
+@click.option(
+    "--git-token-from",
+    metavar="VARIABLE",
+    help="Read the token for a private repository from this environment variable.",
+)
+@click.option("--image", metavar="NAME", help="Install the agent on this stored image.")
+@click.option("--wall", metavar="NAME", help="Use this wall. The default is SANDROOM_WALL.")
 @_limit_flags
-@click.option("-e", "--env", metavar="NAME[=VALUE]", multiple=True, help="Set or pass a variable.")
-@click.option("--allow", metavar="RULE", multiple=True, help="Open the network to another host.")
-@click.option("--registries", is_flag=True, help="Open the host's package registries.")
+@click.option(
+    "-e",
+    "--env",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="Set an environment variable. With no VALUE, pass on the host's.",
+)
+@click.option(
+    "--allow",
+    metavar="RULE",
+    multiple=True,
+    help="Also let the room connect to what this rule names.",
+)
+@click.option(
+    "--registries",
+    is_flag=True,
+    help="Let the room download from the package registries that the host uses.",
+)
 @json_flag
 def agent(name: str, repo: str, task: str, as_json: bool, **flags: Any) -> int:
-    """Have claude-code, codex or opencode do TASK (or stdin, for -) on a copy of REPO.
+    """Run a coding agent on a copy of a repository.
 
-    REPO is a URL or a folder. The key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY. Progress goes
-    to stderr, and the diff to stdout. The exit code is 1 if the agent failed, and 124 on a timeout.
+    NAME is claude-code, codex or opencode. REPO is a URL or a folder. TASK is the prompt, or - to
+    read it from stdin. The API key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY, and never enters
+    the room.
+
+    Progress goes to stderr, and the diff to stdout. The exit code is 1 if the agent failed, and 124
+    if it timed out.
     """
     options = {n: flags[n] for n in ("model", "base_url", "permission_mode", "image", "wall")}
     options["limits"] = Limits(lifetime="unlimited", **{limit: flags[limit] for limit in _LIMITS})

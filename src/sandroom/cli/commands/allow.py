@@ -68,10 +68,19 @@ def _show_denials(link: Link, room_id: str, allowed: Sequence[str]) -> None:
 
 
 @click.command()
-@click.option("--room", "room_id", metavar="ID", help="The room, if not this project's wrap.")
+@click.option(
+    "--room",
+    "room_id",
+    metavar="ID",
+    help="Change this room. The default is that of the wrap in this project.",
+)
 @click.argument("rules", metavar="[RULE]...", nargs=-1)
 def allow(rules: Sequence[str], room_id: str | None) -> None:
-    """Open a running wrap's network to more hosts. With no rule, show what it was denied."""
+    """Let a running wrap connect to more hosts.
+
+    Run it in a second terminal. Each RULE is as for --allow, such as example.com. With no RULE, it
+    shows what the wrap may reach, and what it has been denied.
+    """
     network = Network(allow=rules)
     lookup = GetRoom(room=room_id or _find_wrap().id)
     link, room = finish(locate(link_for(None, blocks=True), lookup))

@@ -17,12 +17,21 @@ from sandroom.sdk.transport.routing import link_for
 
 
 @click.command()
-@click.option("--approve", metavar="ID", multiple=True, help="Let this call run.")
-@click.option("--deny", metavar="ID", multiple=True, help="Give the code an error instead.")
-@click.option("--reason", default="", help="What the code is told, with --deny.")
+@click.option("--approve", metavar="ID", multiple=True, help="Let the call with this id run.")
+@click.option(
+    "--deny",
+    metavar="ID",
+    multiple=True,
+    help="Refuse the call with this id. The code gets an error.",
+)
+@click.option("--reason", default="", help="Give the code this reason for a --deny.")
 @json_flag
 def approvals(approve: Sequence[str], deny: Sequence[str], reason: str, as_json: bool) -> None:
-    """List the calls to host functions that wait for approval, or answer some."""
+    """List or answer calls that wait for approval.
+
+    These are calls to host functions, made in a server's rooms or in rooms that another process
+    shares.
+    """
     if reason and not deny:
         raise click.UsageError("--reason goes with --deny.")
     calls = {call.id: call for call in pending_calls()}

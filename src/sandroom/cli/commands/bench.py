@@ -146,32 +146,58 @@ def _run_rows(names: Sequence[str], samples: int | None, as_json: bool) -> int:
 
 
 @click.command()
-@click.option("--wall", metavar="NAME", help="container, gvisor, microvm or isolate.")
+@click.option(
+    "--wall", metavar="NAME", help="Time this wall: container, gvisor, microvm or isolate."
+)
 @click.option(
     "--workload",
     default="basic",
     metavar="NAME|FILE",
-    help="basic (the default), pandas, database, chromium, or a TOML file.",
+    help="Time this task: basic, which is the default, or pandas, database, chromium, "
+    "or a TOML file of your own.",
 )
-@click.option("--policy", metavar="FILE", help="A TOML file of limits and doors.")
-@click.option("--url", metavar="SERVER", help="Measure a server, with SANDROOM_TOKEN.")
+@click.option(
+    "--policy", metavar="FILE", help="Give the rooms the limits and doors of this policy file."
+)
+@click.option("--url", metavar="SERVER", help="Time this server, with the token in SANDROOM_TOKEN.")
 @click.option(
     "--samples",
     type=click.IntRange(1, 1_000_000),
     metavar="N",
-    help=f"For each contender. By default {comparison.SAMPLES}, or as many as fit in a minute.",
+    help="Take this many samples of each sandbox. "
+    f"The default is {comparison.SAMPLES}, or as many as fit in a minute.",
 )
 @click.option(
-    "--concurrency", type=click.IntRange(1, 1024), default=1, metavar="N", help="Requests at once."
+    "--concurrency",
+    type=click.IntRange(1, 1024),
+    default=1,
+    metavar="N",
+    help="Send this many requests at once. The default is 1.",
 )
 @click.option(
-    "--retries", type=click.IntRange(0, 100), default=0, metavar="N", help="Of a task that fails."
+    "--retries",
+    type=click.IntRange(0, 100),
+    default=0,
+    metavar="N",
+    help="Try a failed task again up to this many times. The default is 0.",
 )
-@click.option("--rates", metavar="FILE", help="A TOML rate card, for the cost per accepted task.")
-@click.option("--no-peers", is_flag=True, help="Run the task in no other sandbox.")
-@click.option("--row", "names", multiple=True, metavar="NAME", help="Time one thing instead.")
-@click.option("--all", "all_rows", is_flag=True, help="Every row, in about half an hour.")
-@click.option("--list", "list_rows", is_flag=True, help="List the rows.")
+@click.option(
+    "--rates",
+    metavar="FILE",
+    help="Report the cost of each accepted task, with the prices in this TOML rate card.",
+)
+@click.option("--no-peers", is_flag=True, help="Time only Sandroom, and no other sandbox.")
+@click.option(
+    "--row",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Run this row of the benchmark, in place of a workload. A row times one thing.",
+)
+@click.option(
+    "--all", "all_rows", is_flag=True, help="Run every row, which takes about half an hour."
+)
+@click.option("--list", "list_rows", is_flag=True, help="List the rows, and what each measures.")
 @json_flag
 def bench(
     wall: str | None,
@@ -188,9 +214,10 @@ def bench(
     list_rows: bool,
     as_json: bool,
 ) -> int:
-    """Time a task from its request to an accepted result, beside the peers that are installed.
+    """Time a task in Sandroom and in other sandboxes.
 
-    It exits with 1 if Sandroom had no task accepted.
+    A task is timed from its request to an accepted result. The other sandboxes are those that are
+    installed. The exit code is 1 if none of Sandroom's tasks was accepted.
     """
     if list_rows:
         works = {name: row.work for name, row in rows.ROWS.items()}

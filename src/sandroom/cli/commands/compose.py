@@ -56,7 +56,7 @@ _remove_orphans = click.option("--remove-orphans", is_flag=True, hidden=True, ex
     type=click.Path(),
     multiple=True,
     envvar="COMPOSE_FILE",
-    help="A compose file. Later ones are merged over earlier ones.",
+    help="Read this compose file. Later files are merged over earlier ones.",
 )
 @click.option(
     "-p",
@@ -64,16 +64,35 @@ _remove_orphans = click.option("--remove-orphans", is_flag=True, hidden=True, ex
     "name",
     metavar="NAME",
     envvar="COMPOSE_PROJECT_NAME",
-    help="By default the file's `name`, or its folder's.",
+    help="Name the project. The default is the file's `name`, or its folder's name.",
 )
-@click.option("--project-directory", "folder", metavar="DIR", help="Where relative paths start.")
-@click.option("--env-file", "env_files", metavar="PATH", multiple=True, help="In place of .env.")
-@click.option("--profile", "profiles", metavar="NAME", multiple=True, help="Enable a profile.")
+@click.option(
+    "--project-directory",
+    "folder",
+    metavar="DIR",
+    help="Resolve relative paths from this folder. The default is the first file's.",
+)
+@click.option(
+    "--env-file",
+    "env_files",
+    metavar="PATH",
+    multiple=True,
+    help="Read variables from this file, in place of .env.",
+)
+@click.option(
+    "--profile",
+    "profiles",
+    metavar="NAME",
+    multiple=True,
+    help="Also start the services of this profile.",
+)
 @click.pass_context
 def compose(context: click.Context, /, **flags: Any) -> None:
     """Run a compose file, with a room for each service.
 
-    With no -f, it is the compose.yaml of this folder or the nearest one above, with its override.
+    The commands follow those of `docker compose`, and these options go before the command. With no
+    -f, the file is the compose.yaml of this folder or the nearest one above it, merged with its
+    override file.
     """
     if flags["name"] is not None and not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,127}", flags["name"]):
         raise InvalidRequestError(
@@ -116,43 +135,74 @@ def _with_own_files(project: Project, policy: Policy, options: ComposeOptions) -
 
 
 @compose.command(params=[flag for flag in _ROOM_FLAGS if flag.name in _FOR_SERVICES])
-@click.option("-d", "--detach", "--wait", is_flag=True, help="Return once it is ready.")
-@click.option("--wait-timeout", metavar="TIME", help="Fail if the services take longer than this.")
 @click.option(
-    "--build", "--force-recreate", "recreate", is_flag=True, help="Replace a stack that is up."
+    "-d",
+    "--detach",
+    "--wait",
+    is_flag=True,
+    help="Return once the services are ready, and leave them running.",
 )
-@click.option("--rebuild", is_flag=True, help="Also pull and build anew, with no cache.")
+@click.option(
+    "--wait-timeout", metavar="TIME", help="Fail if the services take longer than this to be ready."
+)
+@click.option(
+    "--build",
+    "--force-recreate",
+    "recreate",
+    is_flag=True,
+    help="Replace a running stack, with images built from the files as they are now.",
+)
+@click.option(
+    "--rebuild", is_flag=True, help="Like --build, but pull and build again with no cache."
+)
 @click.option(
     "--allow-path",
     "allow_paths",
     metavar="PATH",
     multiple=True,
-    help="Let the file read this, outside its own folder.",
+    help="Let the compose file read this path, though it is outside the file's folder.",
 )
 @click.option(
     "--write",
     "write_paths",
     metavar="PATH",
     multiple=True,
-    help="Let binds write to this, outside the file's folder.",
+    help="Let bind mounts write to this path, though it is outside the file's folder.",
 )
 @click.option(
-    "--unprotect", metavar="PATH", multiple=True, help="Let a bind change a protected path."
+    "--unprotect",
+    metavar="PATH",
+    multiple=True,
+    help="Let a bind mount change a path that is protected by default.",
 )
-@click.option("--copy-binds", is_flag=True, help="Bind copies, whose changes are dropped.")
 @click.option(
-    "--pass-env", metavar="NAME", multiple=True, help="Let the file read this variable of yours."
+    "--copy-binds",
+    is_flag=True,
+    help="Mount copies of the bound paths, so that the services' changes are discarded.",
 )
 @click.option(
-    "--ignore", metavar="KEY", multiple=True, help="Run without a refused key, such as privileged."
+    "--pass-env",
+    metavar="NAME",
+    multiple=True,
+    help="Let the compose file read this variable of your environment.",
+)
+@click.option(
+    "--ignore",
+    metavar="KEY",
+    multiple=True,
+    help="Leave out a key that would be refused, such as privileged.",
 )
 @_remove_orphans
 @_services
 @click.pass_obj
 def up(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) -> int:
-    """Start the services, and show their logs until they end or you press Ctrl-C.
+    """Start the services, and show their logs.
 
-    A stack that is up is used again, unless its file or flags have changed.
+    With no SERVICE, all of them start. They run until they end or you press Ctrl-C. A stack that is
+    already running is reused, unless its file or options have changed.
+
+    The options apply to every service. A service's limits default to 4GiB of memory, 4 CPUs, 4096
+    processes and 10GiB of disk, with no limit on its lifetime.
     """
     policy = _service_policy(flags)
     options = stack_options(policy.options)
@@ -177,20 +227,37 @@ def _names(stack: StackInfo) -> list[str]:
 
 
 @compose.command("exec", context_settings=PASS_THROUGH)
-@click.option("-T", "--no-tty", "--no-TTY", is_flag=True, help="Give it no terminal.")
+@click.option(
+    "-T", "--no-tty", "--no-TTY", is_flag=True, help="Do not give the command a terminal."
+)
 @click.option("-i", "--interactive", is_flag=True, hidden=True, expose_value=False)
-@click.option("-t", "--tty", is_flag=True, help="Give it a terminal, even if this has none.")
-@click.option("-d", "--detach", is_flag=True, help="Leave it running, and return.")
-@click.option("-u", "--user", metavar="NAME[:GROUP]", help="In place of the service's user.")
-@click.option("-w", "--workdir", metavar="DIR", help="In place of the service's folder.")
-@click.option("-e", "--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable.")
+@click.option(
+    "-t", "--tty", is_flag=True, help="Give the command a terminal, even if you have none."
+)
+@click.option("-d", "--detach", is_flag=True, help="Return at once, and leave the command running.")
+@click.option(
+    "-u", "--user", metavar="NAME[:GROUP]", help="Run as this user, in place of the service's."
+)
+@click.option(
+    "-w", "--workdir", metavar="DIR", help="Run in this folder, in place of the service's."
+)
+@click.option(
+    "-e",
+    "--env",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="Set an environment variable. With no VALUE, pass on the host's.",
+)
 @click.argument("service")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def execute(
     project_flags: ProjectFlags, /, service: str, command: Sequence[str], **flags: Any
 ) -> int:
-    """Run a command in a service, with a terminal if this has one."""
+    """Run a command in a running service.
+
+    The command gets a terminal if you have one, and its exit code is passed on.
+    """
     stack = running_stack(project_flags.project_name())
     check_services([service], _names(stack))
     room = Compose.connect(stack.id)[service]
@@ -213,15 +280,27 @@ def _line_count(_context: click.Context, _flag: click.Parameter, text: str) -> i
 
 
 @compose.command()
-@click.option("-f", "--follow", is_flag=True, help="Go on until the services end.")
 @click.option(
-    "-n", "--tail", metavar="N", default="all", callback=_line_count, help="Lines of each service."
+    "-f", "--follow", is_flag=True, help="Keep showing new output until the services end."
 )
-@click.option("--no-log-prefix", is_flag=True, help="Leave the services' names out.")
+@click.option(
+    "-n",
+    "--tail",
+    metavar="N",
+    default="all",
+    callback=_line_count,
+    help="Show only the last N lines of each service.",
+)
+@click.option(
+    "--no-log-prefix", is_flag=True, help="Do not start each line with the service's name."
+)
 @_services
 @click.pass_obj
 def logs(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) -> None:
-    """Show what the services have printed, and what the network has refused them."""
+    """Show what the services have printed.
+
+    With no SERVICE, it shows all of them. Connections that the network refused are listed last.
+    """
     info = running_stack(project_flags.project_name())
     check_services(services, _names(info))
     wanted = list(dict.fromkeys(services)) or _names(info)
@@ -258,7 +337,10 @@ def _report_not_up(name: str) -> None:
 @_services
 @click.pass_obj
 def ps(project_flags: ProjectFlags, /, services: Sequence[str], as_json: bool) -> None:
-    """List the services, with those that have exited."""
+    """List the services and their states.
+
+    Services that have exited are listed too.
+    """
     project, listed = project_flags.project_name(), []
     try:
         stack = running_stack(project)
@@ -288,12 +370,15 @@ def ps(project_flags: ProjectFlags, /, services: Sequence[str], as_json: bool) -
     "--timeout",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
-    help="In place of each stop_grace_period.",
+    help="Give each service this long to stop, in place of its stop_grace_period.",
 )
 @_remove_orphans
 @click.pass_obj
 def down(project_flags: ProjectFlags, /, volumes: bool, timeout: float | None) -> None:
-    """Stop the services, and destroy their rooms. Named volumes stay."""
+    """Stop the services, and destroy their rooms.
+
+    Named volumes are kept, unless you pass --volumes.
+    """
     project = project_flags.project_name()
     if not (stacks := stacks_named(project, Compose.stacks())):
         _report_not_up(project.name)
@@ -306,7 +391,10 @@ def down(project_flags: ProjectFlags, /, volumes: bool, timeout: float | None) -
 @compose.command("volumes")
 @json_flag
 def list_volumes(as_json: bool) -> None:
-    """List every project that has kept volumes. `-p NAME down --volumes` removes them."""
+    """List the projects that have kept volumes.
+
+    To remove a project's volumes, run `sandroom compose -p NAME down --volumes`.
+    """
     found = Compose.kept_volumes()
     if as_json:
         return print_json(found)

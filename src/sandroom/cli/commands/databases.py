@@ -20,11 +20,11 @@ from sandroom.sdk.handles.database import Database
 from sandroom.sdk.transport.routing import call_now
 
 _LIMITS = {
-    "memory": ("SIZE", "Such as 2GiB."),
-    "cpus": ("N", "Cores' worth of CPU time."),
-    "disk": ("SIZE", "For the data, and a seed file while it loads."),
-    "timeout": ("TIME", "For each statement and seed, such as 30 or 5m."),
-    "lifetime": ("TIME", 'Any limit can be "unlimited".'),
+    "memory": ("SIZE", "Limit the database's memory. The default is 512MiB."),
+    "cpus": ("N", "Limit it to the CPU time of N cores. The default is 1."),
+    "disk": ("SIZE", "Limit the data, with a seed file while it loads. The default is 1GiB."),
+    "timeout": ("TIME", "Stop a statement or a seed after this time. The default is 60s."),
+    "lifetime": ("TIME", 'Close the database after this time. Any limit can be "unlimited".'),
 }
 
 
@@ -33,18 +33,44 @@ def _seed_flags() -> list[Any]:
     option = click.option
     orders = click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False)
     return [
-        option("--encoding", metavar="NAME", help="Of the seeds, such as cp1252, if not UTF-8."),
-        option("--delimiter", metavar="CHAR", help=r"Between a CSV file's fields; \t is a tab."),
-        option("--skip", type=int, metavar="N", help="Lines above the header."),
-        option("--skip-footer", type=int, metavar="N", help="Rows below the data."),
-        option("--header/--no-header", default=None, help="Whether a row names the columns."),
-        option("--columns", metavar="A,B,...", help="Names for the fields; none leaves one out."),
-        option("--fill/--no-fill", default=None, help="Give a short row NULLs."),
-        option("--trim/--no-trim", default=None, help="Drop spaces around a field."),
-        option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
-        option("--date-order", type=orders, help="Of the day, the month and the year."),
-        option("--null", metavar="TEXT", multiple=True, help="A value that means NULL."),
-        option("--types", metavar="COLUMN=TYPE", multiple=True, help="Such as zip=text."),
+        option(
+            "--encoding",
+            metavar="NAME",
+            help="Read the seed files in this encoding, such as cp1252. The default is UTF-8.",
+        ),
+        option(
+            "--delimiter", metavar="CHAR", help=r"Split a CSV file at this character. \t is a tab."
+        ),
+        option("--skip", type=int, metavar="N", help="Skip this many lines above the header."),
+        option("--skip-footer", type=int, metavar="N", help="Skip this many rows at the end."),
+        option(
+            "--header/--no-header",
+            default=None,
+            help="Say whether a CSV file's first row names the columns.",
+        ),
+        option(
+            "--columns",
+            metavar="A,B,...",
+            help="Give the columns these names. An empty name leaves its column out.",
+        ),
+        option("--fill/--no-fill", default=None, help="Fill short rows with NULLs."),
+        option(
+            "--trim/--no-trim",
+            default=None,
+            help="Drop the spaces around unquoted fields, which is the default.",
+        ),
+        option(
+            "--decimal", type=click.Choice([".", ","]), help="Read numbers with this decimal mark."
+        ),
+        option("--date-order", type=orders, help="Read the day, month and year in this order."),
+        option("--null", metavar="TEXT", multiple=True, help="Read this value as NULL too."),
+        option(
+            "--types",
+            metavar="COLUMN=TYPE",
+            multiple=True,
+            help="Set a column's type, as in zip=text. The types are text, integer, number, "
+            "boolean, date and timestamp.",
+        ),
     ]
 
 
@@ -69,12 +95,12 @@ def _flags_named_in(hint: str) -> list[str]:
 
 
 def _database_flags(command: F) -> F:
-    text = "Load a .sql, .csv or .parquet file first. A table takes its file's name."
+    text = "Load a .sql, .csv or .parquet file first. A table is named after its file."
     return with_flags(
         command,
         click.option("--seed", metavar="FILE", multiple=True, help=text),
         *_seed_flags(),
-        click.option("--wall", metavar="NAME", help="By default, SANDROOM_WALL."),
+        click.option("--wall", metavar="NAME", help="Use this wall. The default is SANDROOM_WALL."),
         *limit_flags(_LIMITS),
         storage_flag,
     )
@@ -118,20 +144,34 @@ def _shown(value: Any) -> str:
 
 @click.group()
 def db() -> None:
-    """Start a disposable PostgreSQL, SQLite or DuckDB database in a room."""
+    """Start a disposable SQL database in a room."""
 
 
 @db.command()
-@click.option("--engine", metavar="NAME", default="postgres", help="postgres, sqlite or duckdb.")
+@click.option(
+    "--engine",
+    metavar="NAME",
+    default="postgres",
+    help="Use postgres, which is the default, or sqlite or duckdb.",
+)
 @_database_flags
-@click.option("--param", metavar="TEXT", multiple=True, help="The next placeholder's value.")
-@click.option("--max-rows", type=int, default=ops.MAX_ROWS, show_default=True)
+@click.option(
+    "--param", metavar="TEXT", multiple=True, help="Give the next placeholder this value."
+)
+@click.option(
+    "--max-rows",
+    type=int,
+    default=ops.MAX_ROWS,
+    show_default=True,
+    help="Print at most this many rows.",
+)
 @json_flag
 @click.argument("sql")
 def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags: Any) -> int:
-    """Run SQL (or stdin, for -) in a new database, and print the last result.
+    """Run SQL in a new database, and print the result.
 
-    The exit code is 1 if a statement fails, and 124 if one times out.
+    If SQL is -, it is read from stdin. Of several statements, the last one's result is printed. The
+    exit code is 1 if a statement fails, and 124 if one times out.
     """
     try:
         sql = sys.stdin.buffer.read().decode("utf-8-sig") if sql == "-" else sql
@@ -160,7 +200,10 @@ def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags:
 @db.command()
 @_database_flags
 def start(**flags: Any) -> int:
-    """Start PostgreSQL, print its URL, and keep it until Ctrl-C."""
+    """Start PostgreSQL, and print its URL.
+
+    The database runs until you press Ctrl-C, which destroys it with its data.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _open("postgres", flags, lifetime="unlimited") as database:
         dsn = database.dsn

@@ -104,7 +104,11 @@ def _rows(wall: Capabilities, report: dict[str, Any], settings: Settings) -> dic
 @click.command()
 @json_flag
 def doctor(as_json: bool) -> int:
-    """Say what this machine can do, how to get what it lacks, and what takes its space."""
+    """Check what works on this machine.
+
+    This starts a room behind each wall, and reports which protections hold, how to get what is
+    missing, and what takes disk space. The exit code is 1 if no container can start.
+    """
     machine, settings = _machine(), Settings.from_environment()
     home = settings.home
     walls = {name: _try_wall(wall) for name, wall in WALLS.items()}

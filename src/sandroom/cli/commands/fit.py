@@ -64,10 +64,24 @@ def _changes(report: Report) -> dict[str, list[str]]:
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--wall", metavar="WALL", help="Only this wall of a report.")
-@click.option("--waive", "waivers", metavar="REQUIREMENT=WHY", multiple=True, help="Do without it.")
-@click.option("--as-recorded", is_flag=True, help="Do not compare a report with this machine.")
-@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write the page.")
+@click.option("--wall", metavar="WALL", help="Judge only this wall of a report.")
+@click.option(
+    "--waive",
+    "waivers",
+    metavar="REQUIREMENT=WHY",
+    multiple=True,
+    help="Do without a requirement, and record why.",
+)
+@click.option(
+    "--as-recorded",
+    is_flag=True,
+    help="Do not check whether the report is out of date for this machine.",
+)
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the verdict to this file, as a web page.",
+)
 @json_flag
 def fit(
     file: Path,
@@ -79,8 +93,9 @@ def fit(
 ) -> int:
     """Decide whether a sandbox fits your work.
 
-    FILE is a report of `sandroom verify`, as JSON or HTML, or a TOML file of your own evidence.
-    The exit code is 0 for fit, 1 for blocked and 2 for unresolved: of several walls, the worst.
+    FILE is a report of `sandroom verify`, as JSON or HTML, or a TOML file of your own evidence. The
+    exit code is 0 for fit, 1 for blocked and 2 for unresolved. With several walls, it is that of
+    the worst.
     """
     pairs = (waiver.partition("=") for waiver in waivers)
     justifications = known_keys(

@@ -24,7 +24,10 @@ _LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:tar|tgz|gz|xz|bz2|zst|oci)$", re.I
 
 @click.group()
 def image() -> None:
-    """Manage images. Start from one with --image NAME."""
+    """Build, import, list and remove images.
+
+    An image is the software that a room starts with. Start a room from one with --image NAME.
+    """
 
 
 def _report(built: ImageInfo, as_json: bool) -> None:
@@ -41,16 +44,40 @@ def _default_name(path: Path) -> str:
 
 @image.command()
 @click.argument("context", default=".", type=click.Path(exists=True, path_type=Path))
-@click.option("-t", "--name", metavar="NAME", help="By default, the context folder's.")
-@click.option("-f", "--file", metavar="PATH", help="By default, CONTEXT/Dockerfile.")
-@click.option("--target", metavar="STAGE", help="Stop after this stage.")
-@click.option("--build-arg", "args", metavar="NAME[=VALUE]", multiple=True, help="Set an ARG.")
-@click.option("--allow", metavar="RULE", multiple=True, help="Let RUN reach a host.")
-@click.option("--rebuild", "--no-cache", is_flag=True, help="Run every step and pull anew.")
-@click.option("--wall", metavar="NAME", help="For each step.")
-@click.option("--memory", metavar="SIZE", help="For each step.")
-@click.option("--disk", metavar="SIZE", help="For each step.")
-@click.option("--timeout", metavar="TIME", help="For each step.")
+@click.option(
+    "-t",
+    "--name",
+    metavar="NAME",
+    help="Store the image under this name. The default is the name of CONTEXT.",
+)
+@click.option(
+    "-f", "--file", metavar="PATH", help="Read this Dockerfile. The default is CONTEXT/Dockerfile."
+)
+@click.option("--target", metavar="STAGE", help="Stop after this build stage.")
+@click.option(
+    "--build-arg",
+    "args",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="Set an ARG of the Dockerfile. With no VALUE, use the host's variable.",
+)
+@click.option(
+    "--allow",
+    metavar="RULE",
+    multiple=True,
+    help="Let RUN steps connect to what this rule names, beside the package registries.",
+)
+@click.option(
+    "--rebuild", "--no-cache", is_flag=True, help="Run every step and pull every base image again."
+)
+@click.option("--wall", metavar="NAME", help="Run each step behind this wall.")
+@click.option("--memory", metavar="SIZE", help="Limit each step's memory. The default is 4GiB.")
+@click.option(
+    "--disk",
+    metavar="SIZE",
+    help="Limit what each step writes. The default is SANDROOM_MAX_IMAGE_SIZE.",
+)
+@click.option("--timeout", metavar="TIME", help="Limit each step's time. The default is 1h.")
 @json_flag
 def build(
     context: Path,
@@ -64,7 +91,11 @@ def build(
     as_json: bool,
     **limits: str | None,
 ) -> None:
-    """Build a Dockerfile, and store the image. Prints only its name."""
+    """Build an image from a Dockerfile.
+
+    CONTEXT is the folder that COPY reads from, by default the current one. The image is stored, and
+    only its name is printed on stdout.
+    """
     folder = context if context.is_dir() else context.parent
     recipe = Image.from_dockerfile(
         file or context,
@@ -79,9 +110,18 @@ def build(
 
 @image.command("import")
 @click.argument("source")
-@click.option("-t", "--name", metavar="NAME", help="By default, the image's own, or the file's.")
-@click.option("--tag", help="Which image, if the file holds several.")
-@click.option("--username", metavar="NAME", help="For the registry. Its password comes on stdin.")
+@click.option(
+    "-t",
+    "--name",
+    metavar="NAME",
+    help="Store the image under this name. The default is its own, or the file's.",
+)
+@click.option("--tag", help="Choose this image, if the file holds several.")
+@click.option(
+    "--username",
+    metavar="NAME",
+    help="Log in to the registry as this user. The password is read from stdin.",
+)
 # This flag is implied. It is accepted because Docker's users type it.
 @click.option("--password-stdin", is_flag=True, hidden=True)
 @json_flag
@@ -93,7 +133,11 @@ def import_image(
     password_stdin: bool,
     as_json: bool,
 ) -> None:
-    """Store an image from a registry, an OCI layout or an archive. Prints only its name."""
+    """Store an image from a registry or a file.
+
+    SOURCE is a reference such as python:3.12, an OCI layout, or an archive such as `docker save`
+    writes. Only the image's name is printed on stdout.
+    """
     if os.path.exists(source) or _LOOKS_LIKE_A_PATH.search(source):
         from sandroom.sdk.image.archives import read_image
 
@@ -115,7 +159,7 @@ def import_image(
 @image.command("ls")
 @json_flag
 def list_all(as_json: bool) -> None:
-    """List stored images."""
+    """List the stored images."""
     found = Image.stored()
     if as_json:
         return print_json(found)
@@ -129,7 +173,10 @@ def list_all(as_json: bool) -> None:
 @image.command("rm")
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def remove(names: tuple[str, ...]) -> None:
-    """Remove images, by name or id. Rooms and snapshots made from them go on."""
+    """Remove images by name or id.
+
+    Rooms and snapshots that were made from them keep working.
+    """
     for name in names:
         Image.remove(name)
 
@@ -137,7 +184,10 @@ def remove(names: tuple[str, ...]) -> None:
 @image.command()
 @json_flag
 def prune(as_json: bool) -> None:
-    """Remove cached steps and pulls, images with no name, and unused package layers."""
+    """Free the space that caches take.
+
+    This removes cached build steps and pulls, images with no name, and unused package layers.
+    """
     pruned = Image.prune()
     if as_json:
         return print_json(pruned)

@@ -15,9 +15,19 @@ from sandroom.sdk.handles.room import Room
 
 @click.command()
 @room_flags
-@click.option("-f", "--file", metavar="PATH", multiple=True, help="Copy this into /workspace.")
+@click.option(
+    "-f",
+    "--file",
+    metavar="PATH",
+    multiple=True,
+    help="Copy this file or folder into the room's /workspace.",
+)
 def start(**flags: Any) -> None:
-    """Start a kept room, and print its id. Use it with --room ID, and end it with `rm`."""
+    """Start a room that outlives this command.
+
+    This prints the id of the kept room. Use it with --room ID, and destroy it with `sandroom rm
+    ID`. Otherwise it ends with its files after --lifetime, which is one hour by default.
+    """
     policy = policy_from(flags | {"keep": True})
     mounts = policy.options.get("mounts") or ()
     has_writable_folder = any(m.writable and os.path.isdir(m.source) for m in mounts)
@@ -41,16 +51,34 @@ def start(**flags: Any) -> None:
 @click.command()
 @click.argument("room")
 @click.argument("snapshot")
-@click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out.")
-@click.option("--drop-changes", is_flag=True, help="Drop unapplied copy-on-write changes.")
+@click.option(
+    "--files-only",
+    is_flag=True,
+    help="Restore only the snapshot's files, and not its processes and memory.",
+)
+@click.option(
+    "--drop-changes",
+    is_flag=True,
+    help="Discard the changes in copy-on-write mounts that have not been applied.",
+)
 def restore(room: str, snapshot: str, files_only: bool, drop_changes: bool) -> None:
-    """Roll a kept room, or a server's, back to a snapshot."""
+    """Roll a room back to a snapshot.
+
+    ROOM is the id of a kept room or of a server's. SNAPSHOT is the id of the snapshot.
+    """
     Room.connect(room).restore(snapshot, files_only=files_only, drop_changes=drop_changes)
 
 
 @click.command()
 @click.argument("room")
-@click.option("--to-disk", is_flag=True, help="Give its memory back. A container's processes end.")
+@click.option(
+    "--to-disk",
+    is_flag=True,
+    help="Also free the room's memory. A container keeps its files, but its processes end.",
+)
 def sleep(room: str, to_disk: bool) -> None:
-    """Pause a server's room until its next use."""
+    """Pause a server's room until its next use.
+
+    ROOM is the room's id. A sleeping room's processes are frozen, and use no CPU.
+    """
     Room.connect(room).sleep(to_disk=to_disk)

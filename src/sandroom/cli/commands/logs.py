@@ -33,13 +33,30 @@ def _csv_row(event: Event) -> list[str]:
 
 @click.command()
 @click.argument("room", required=False)
-@click.option("--name", metavar="NAME", help="Only the rooms with this name.")
-@click.option("--type", "kind", metavar="TYPE", help="Such as exec, network or network.denied.")
-@click.option("--text", default="", help="Only events with this text, in either case.")
-@click.option("--since", metavar="WHEN", help="A local date or time, or an age such as 2h.")
-@click.option("--until", metavar="WHEN")
-@click.option("-n", "--limit", type=int, default=1000, show_default=True, help="Only the newest.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--name", metavar="NAME", help="Show only the rooms with this name.")
+@click.option(
+    "--type",
+    "kind",
+    metavar="TYPE",
+    help="Show only this type of event and those under it, such as exec, network or "
+    "network.denied.",
+)
+@click.option("--text", default="", help="Show only events that contain this text, ignoring case.")
+@click.option(
+    "--since",
+    metavar="WHEN",
+    help="Show only events from this local date or time on. It can be an age, such as 2h.",
+)
+@click.option("--until", metavar="WHEN", help="Show only events before this date, time or age.")
+@click.option(
+    "-n",
+    "--limit",
+    type=int,
+    default=1000,
+    show_default=True,
+    help="Show only the newest events, up to this many.",
+)
+@click.option("--csv", "as_csv", is_flag=True, help="Print the events as CSV.")
 @json_flag
 def logs(
     room: str | None,
@@ -52,7 +69,10 @@ def logs(
     as_csv: bool,
     as_json: bool,
 ) -> None:
-    """Search the audit log, of every room or of one."""
+    """Search the audit log.
+
+    ROOM is a room's id. Without it, the events of every room are shown, oldest first.
+    """
     events = audit.events(
         room=room,
         room_name=name,
@@ -78,16 +98,27 @@ def logs(
 
 @click.command()
 @click.argument("room", required=False)
-@click.option("--unknown", is_flag=True, help="Only unknown outcomes that nobody has reconciled.")
 @click.option(
-    "--reconcile", metavar="ID", multiple=True, help="Mark an unknown outcome as looked into."
+    "--unknown",
+    is_flag=True,
+    help="Show only the actions whose outcome is unknown and not yet reconciled.",
 )
-@click.option("--note", default="", help="What you found, kept with --reconcile.")
+@click.option(
+    "--reconcile",
+    metavar="ID",
+    multiple=True,
+    help="Record that you have looked into the action with this id.",
+)
+@click.option("--note", default="", help="Store this note with --reconcile.")
 @json_flag
 def ledger(
     room: str | None, unknown: bool, reconcile: Sequence[str], note: str, as_json: bool
 ) -> None:
-    """Show outbound requests and host-function calls, and how each ended."""
+    """Show what rooms did to the outside world.
+
+    This lists outbound requests and calls to host functions, and how each ended. ROOM is a room's
+    id. Without it, every room's actions are shown.
+    """
     if reconcile:
         actions = [audit.reconcile(action_id, note) for action_id in reconcile]
     elif unknown:

@@ -48,7 +48,10 @@ async def _serve(spec: RoomSpec) -> None:
 @click.command()
 @room_flags
 def mcp(**flags: Any) -> None:
-    """Serve MCP on stdio. The flags set the room's limits and doors, which no model can change."""
+    """Give an MCP client a room, over stdio.
+
+    The options set the room's limits and doors. The model cannot change them.
+    """
     policy = policy_from(flags)
     with guarding(policy):
         asyncio.run(_serve(spec_of(policy)))

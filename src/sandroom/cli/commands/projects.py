@@ -23,13 +23,13 @@ def _projects() -> list["ProjectState"]:
 
 @click.group()
 def project() -> None:
-    """List and remove what wrap keeps for each project."""
+    """Manage what wrap keeps for each project."""
 
 
 @project.command("ls")
 @json_flag
 def list_projects(as_json: bool) -> None:
-    """List the projects, and the space that is kept for each."""
+    """List the projects, and the space that each takes."""
     rows = [(state.root, *state.sizes()) for state in _projects()]
     if as_json:
         return print_json(
@@ -47,7 +47,10 @@ def list_projects(as_json: bool) -> None:
 
 @project.command()
 def prune() -> None:
-    """Remove the package caches of every project in which no wrap is running."""
+    """Remove the projects' package caches.
+
+    A project in which a wrap is running keeps its caches.
+    """
     for state in _projects():
         try:
             state.remove_caches()
@@ -58,7 +61,11 @@ def prune() -> None:
 @project.command("rm")
 @click.argument("folder", metavar="DIR")
 def remove(folder: str) -> None:
-    """Remove all that is kept for a project: caches, agents' settings and history, and undo."""
+    """Remove all that wrap keeps for a project.
+
+    DIR is the project's folder, which is left as it is. Its caches, its agents' settings and
+    history, and its undo history are removed.
+    """
     root = Path(folder).resolve()
     for state in (state for state in _projects() if state.root == root):
         with suppress(BlockingIOError):

@@ -60,10 +60,12 @@ def _list_closed_rooms(*, as_json: bool) -> None:
 
 
 @click.command("ls")
-@click.option("--closed", is_flag=True, help=f"List the last {_MOST_CLOSED} that closed instead.")
+@click.option(
+    "--closed", is_flag=True, help=f"List the last {_MOST_CLOSED} rooms that closed instead."
+)
 @json_flag
 def list_rooms(closed: bool, as_json: bool) -> None:
-    """List open rooms, and kept ones."""
+    """List the open rooms and the kept ones."""
     if closed:
         return _list_closed_rooms(as_json=as_json)
     found: list[dict[str, Any]]
@@ -96,7 +98,10 @@ def _refuse_reviewed(room: str) -> None:
 @click.command("rm")
 @click.argument("rooms", metavar="ROOM...", nargs=-1, required=True)
 def remove_rooms(rooms: Sequence[str]) -> None:
-    """Close kept rooms, shared ones, or rooms on a server."""
+    """Destroy rooms with their files.
+
+    Each ROOM is the id of a kept room, a shared one or a server's.
+    """
     for room in rooms:
         try:
             if not default_client():
@@ -152,21 +157,27 @@ def _show_storage(tenant: str | None, *, as_csv: bool, as_json: bool) -> None:
 
 @click.command()
 @click.option(
-    "--tenant", metavar="NAME", help="Only this one. On a server it needs the operator scope."
+    "--tenant",
+    metavar="NAME",
+    help="Show only this tenant. On a server, that needs a token with the operator scope.",
 )
 @click.option(
-    "--since", default="1970-01-01", metavar="WHEN", help="A date in UTC, or an age such as 7d."
+    "--since",
+    default="1970-01-01",
+    metavar="WHEN",
+    help="Count from this date in UTC. It can be an age, such as 7d.",
 )
-@click.option("--until", default="9999-01-01", metavar="WHEN")
+@click.option("--until", default="9999-01-01", metavar="WHEN", help="Count up to this date or age.")
 @click.option(
     "--by",
     type=click.Choice(get_args(Period), case_sensitive=False),
     default="total",
     show_default=True,
+    help="Show a row for each such period.",
 )
-@click.option("--rates", metavar="FILE", help="A TOML rate card.")
-@click.option("--storage", is_flag=True, help="Show what is stored now instead, and the quota.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--rates", metavar="FILE", help="Add costs, with the prices in this TOML rate card.")
+@click.option("--storage", is_flag=True, help="Show what is stored now, and the quota, instead.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print the rows as CSV.")
 @json_flag
 def usage(
     tenant: str | None,
@@ -178,7 +189,11 @@ def usage(
     as_csv: bool,
     as_json: bool,
 ) -> None:
-    """Show what rooms have used while awake, for each tenant and wall."""
+    """Show what rooms have used.
+
+    For each tenant and wall, this shows the rooms that started, their time awake, and their CPU
+    time, memory and network traffic.
+    """
     if storage:
         return _show_storage(tenant and tenant_name(tenant), as_csv=as_csv, as_json=as_json)
     card = RateCard.load(rates) if rates else None

@@ -21,6 +21,9 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, invoke_without_command=True)
 @click.pass_context
 def review(context: click.Context) -> None:
-    """List, show, apply and drop the changes that `wrap --review` has kept."""
+    """Manage the changes that `wrap --review` kept.
+
+    With no command, this lists the reviews. A review's ID is in that list.
+    """
     if not context.invoked_subcommand:
         context.invoke(_commands()["ls"])

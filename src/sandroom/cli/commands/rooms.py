@@ -37,10 +37,18 @@ def _one_shot_flags(command: F) -> F:
             "--file",
             metavar="PATH",
             multiple=True,
-            help="Copy a file or folder into /workspace.",
+            help="Copy this file or folder into the room's /workspace first.",
         ),
-        click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
-        click.option("--overwrite", is_flag=True, help="Let --out replace any file."),
+        click.option(
+            "--out",
+            metavar="DIR",
+            help="Save the new and changed files of /workspace in this folder afterwards.",
+        ),
+        click.option(
+            "--overwrite",
+            is_flag=True,
+            help="Let --out replace files that it would otherwise save under another name.",
+        ),
         click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
         existing_room_flag,
         room_flags,
@@ -141,16 +149,19 @@ def _follow_entrypoint(flags: dict[str, Any]) -> int:
     "requirements",
     metavar="FILE",
     multiple=True,
-    help="Install the Python packages of a requirements file, once.",
+    help="Install the Python packages that this requirements file lists.",
 )
 @javascript.flags
 @click.argument("script", metavar="FILE")
 @click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
-    """Run a Python, shell, JavaScript or TypeScript file in a new room. Options go before FILE.
+    """Run a script in a new room.
 
-    It gets the source files beside it that it imports, and the packages of its PEP 723 block.
-    JavaScript and TypeScript run in an isolate; with --wall container, they run on Node.
+    FILE is Python, shell, JavaScript or TypeScript, or starts with #!. Options go before FILE, and
+    each ARG after it goes to the script.
+
+    The room also gets the source files beside the script that it imports, and the packages of its
+    PEP 723 block. JavaScript and TypeScript run in an isolate, or on Node with --wall container.
     """
     from sandroom.cli.running.script import Script
 
@@ -181,7 +192,9 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
 def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
     """Run a command in a new room.
 
-    With --entrypoint and no command, show the entrypoint's output until it ends.
+    Put -- before COMMAND. Its input, output, signals and exit code pass through, and the room is
+    destroyed when it ends. With --entrypoint and no COMMAND, this shows the output of the image's
+    entrypoint until that ends.
     """
     if not command:
         return _follow_entrypoint(flags)
@@ -191,7 +204,10 @@ def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
 @click.command()
 @_one_shot_flags
 def shell(**flags: Any) -> int:
-    """Open a shell in a new room, with no timeout."""
+    """Open an interactive bash in a new room.
+
+    By default it has no limit on time or output. The room is destroyed when the shell exits.
+    """
     policy = policy_from(flags, timeout="unlimited", output="unlimited", lifetime="unlimited")
     flags["timeout"] = flags["timeout"] or "unlimited"
     return _run_attached(policy, flags, ["bash"], on_a_terminal())

@@ -22,16 +22,23 @@ def _listener_flags(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
     return lambda command: with_flags(
         command,
         click.option(
-            "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
+            "--host", default="127.0.0.1", show_default=True, help="Listen on this address."
         ),
-        click.option("--port", type=_PORT, default=port, show_default=True),
-        click.option("--preview-url", metavar="URL", help="Such as https://*.preview.example.com."),
+        click.option(
+            "--port", type=_PORT, default=port, show_default=True, help="Listen on this port."
+        ),
+        click.option(
+            "--preview-url",
+            metavar="URL",
+            help="Serve rooms' exposed ports under this wildcard URL, such as "
+            "https://*.preview.example.com.",
+        ),
         click.option(
             "--drain",
             metavar="TIME",
             default=drain,
             show_default=True,
-            help=f"How long {waits_for} get to finish at a shutdown.",
+            help=f"At a shutdown, give {waits_for} this long to finish.",
         ),
     )
 
@@ -39,17 +46,27 @@ def _listener_flags(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
 def _client_flags(command: F) -> F:
     return with_flags(
         command,
-        click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM chain."),
-        click.option("--tls-key", metavar="FILE", help="Its key, if that is in a file of its own."),
+        click.option(
+            "--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate chain."
+        ),
+        click.option(
+            "--tls-key",
+            metavar="FILE",
+            help="Read the certificate's private key from this file, if it is a separate one.",
+        ),
         click.option(
             "--hostname",
             "hostnames",
             metavar="NAME",
             multiple=True,
-            help="A name by which clients reach it.",
+            help="Accept requests for this host name, beside addresses and localhost.",
         ),
         click.option(
-            "--origin", "origins", metavar="URL", multiple=True, help="A site that may call it."
+            "--origin",
+            "origins",
+            metavar="URL",
+            multiple=True,
+            help="Let the pages of this site call the server from a browser.",
         ),
     )
 
@@ -62,10 +79,19 @@ def _node_flags(command: F) -> F:
             metavar="TIME",
             default="45",
             show_default=True,
-            help="How long saving the rooms may take after that. With 0, they are closed.",
+            help="After draining, take up to this long to save the rooms for the next start. "
+            "With 0, they are closed instead, except for kept ones.",
         ),
-        click.option("--rates", metavar="FILE", help="A rate card, with which usage has costs."),
-        click.option("--mcp-policy", metavar="FILE", help="The limits and doors of rooms at /mcp."),
+        click.option(
+            "--rates",
+            metavar="FILE",
+            help="Add costs to usage, with the prices in this TOML rate card.",
+        ),
+        click.option(
+            "--mcp-policy",
+            metavar="FILE",
+            help="Give the rooms of the /mcp endpoint the limits and doors in this policy file.",
+        ),
     )
 
 
@@ -96,7 +122,11 @@ def _options(
 @_client_flags
 @_node_flags
 def serve(**flags: Any) -> None:
-    """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
+    """Serve rooms to clients over HTTP.
+
+    The server has REST, RPC and MCP endpoints, and a dashboard. Each client needs a token, which
+    `sandroom token create` makes.
+    """
     from sandroom.linux.libc import use_one_malloc_arena
     from sandroom.server import server
 
@@ -106,10 +136,19 @@ def serve(**flags: Any) -> None:
 
 @click.command()
 @_listener_flags(8710, "10m", "rooms")
-@click.option("--health-port", type=_PORT, default=8711, show_default=True, help="For probes.")
+@click.option(
+    "--health-port",
+    type=_PORT,
+    default=8711,
+    show_default=True,
+    help="Answer health probes on this port.",
+)
 @_node_flags
 def node(health_port: int, **flags: Any) -> int:
-    """Hold rooms for a cluster's gateways."""
+    """Run a cluster's node, which holds rooms.
+
+    Clients reach its rooms through `sandroom gateway`.
+    """
     from sandroom.cluster import node
     from sandroom.linux.libc import use_one_malloc_arena
 
@@ -120,10 +159,24 @@ def node(health_port: int, **flags: Any) -> int:
 @click.command()
 @_listener_flags(8700, "30", "calls")
 @_client_flags
-@click.option("--selector", metavar="LABELS", help="Those of the nodes' pods, in Kubernetes.")
-@click.option("--node", "nodes", metavar="HOST:PORT", multiple=True, help="A node, outside it.")
+@click.option(
+    "--selector",
+    metavar="LABELS",
+    help="In Kubernetes, find the nodes as the pods that have these labels.",
+)
+@click.option(
+    "--node",
+    "nodes",
+    metavar="HOST:PORT",
+    multiple=True,
+    help="Outside Kubernetes, use the node at this address.",
+)
 def gateway(selector: str | None, nodes: tuple[str, ...], **flags: Any) -> None:
-    """Serve what `serve` does, with rooms on a cluster's nodes."""
+    """Run a cluster's gateway, which clients call.
+
+    It serves what `sandroom serve` does, but the rooms are on the cluster's nodes. Pass either
+    --selector or --node.
+    """
     from sandroom.cluster import discovery, gateway
 
     if bool(selector) == bool(nodes):

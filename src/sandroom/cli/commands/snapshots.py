@@ -18,23 +18,41 @@ from sandroom.cli.running.options import (
 from sandroom.cli.tables import json_flag, print_json, print_table, when
 from sandroom.sdk import snapshots
 
-_expiry_flag = click.option("--expires-in", metavar="TIME", help='Such as 7d, or "unlimited".')
+_expiry_flag = click.option(
+    "--expires-in",
+    metavar="TIME",
+    help='Remove the snapshot after this time, such as 7d, or never with "unlimited". '
+    "The default is SANDROOM_SNAPSHOT_DAYS, which is 30 days unless you set it.",
+)
 
 
 @click.group()
 def snapshot() -> None:
-    """Manage snapshots. Start from one with --snapshot ID."""
+    """Create, list, move and remove snapshots.
+
+    A snapshot is a room's saved state. Start a room from one with --snapshot ID.
+    """
 
 
 @snapshot.command(context_settings=PASS_THROUGH)
 @existing_room_flag
 @room_flags
 @_expiry_flag
-@click.option("-f", "--file", metavar="PATH", multiple=True, help="Copy this into /workspace.")
+@click.option(
+    "-f",
+    "--file",
+    metavar="PATH",
+    multiple=True,
+    help="Copy this file or folder into the room's /workspace first.",
+)
 @click.option("--user", metavar="NAME", help="Run as this user of the room, such as root.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> int:
-    """Run COMMAND in a new room or --room and, if it succeeds, save it. Prints only the id."""
+    """Save a room as a snapshot, and print its id.
+
+    The room is a new one, or the one that --room names. If you give a COMMAND, it runs first, and
+    nothing is saved unless it succeeds.
+    """
 
     def show(text: str) -> None:
         click.echo(printable(text), err=True, nl=False)
@@ -67,7 +85,10 @@ def list_all(as_json: bool) -> None:
 @snapshot.command("rm")
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 def remove(ids: tuple[str, ...]) -> None:
-    """Remove snapshots. Rooms that started from them go on."""
+    """Remove snapshots by id.
+
+    Rooms that started from them keep running.
+    """
     for snapshot_id in ids:
         snapshots.remove_snapshot(snapshot_id)
 
@@ -76,7 +97,10 @@ def remove(ids: tuple[str, ...]) -> None:
 @click.argument("snapshot_id", metavar="ID")
 @click.argument("file")
 def export(snapshot_id: str, file: str) -> None:
-    """Write a snapshot to FILE."""
+    """Write a snapshot to a file.
+
+    `sandroom snapshot import` reads FILE, here or on another machine.
+    """
     snapshots.export_snapshot(snapshot_id, file)
 
 
@@ -84,5 +108,5 @@ def export(snapshot_id: str, file: str) -> None:
 @_expiry_flag
 @click.argument("file")
 def import_snapshot(file: str, expires_in: str | None) -> None:
-    """Take in an exported snapshot. Prints its new id."""
+    """Store an exported snapshot, and print its new id."""
     click.echo(snapshots.import_snapshot(file, expires_in=expires_in).id)

@@ -32,22 +32,40 @@ def _split_commas(values: Sequence[str]) -> list[str]:
 
 @click.group()
 def token() -> None:
-    """Manage the server's tokens. Only their hashes are stored."""
+    """Manage the tokens that clients of a server use.
+
+    Only the tokens' hashes are stored.
+    """
 
 
 @token.command()
-@click.option("--tenant", "name", required=True, metavar="NAME", help="It is made if it is new.")
+@click.option(
+    "--tenant",
+    "name",
+    required=True,
+    metavar="NAME",
+    help="Make the token for this tenant, which is created if it is new.",
+)
 @click.option(
     "--scope",
     "scopes",
     multiple=True,
     metavar="NAME",
-    help=f"By default all of: {', '.join(SCOPES)}. Also: operator.",
+    help=f"Give the token only this scope. By default it has {', '.join(SCOPES)}. "
+    "The scope operator, which reads every tenant's metrics and usage, must be named.",
 )
-@click.option("--expires-in", metavar="TIME", default="unlimited", help="Such as 90d.")
-@click.option("--note", default="", help="What it is for.")
+@click.option(
+    "--expires-in",
+    metavar="TIME",
+    default="unlimited",
+    help="Let the token expire after this time, such as 90d. By default it never does.",
+)
+@click.option("--note", default="", help="Store a note of what it is for.")
 def create(name: str, scopes: Sequence[str], expires_in: str, note: str) -> None:
-    """Make a token, and print only that. It cannot be shown again."""
+    """Make a token, and print it.
+
+    Keep it, since it cannot be shown again.
+    """
     wanted = _split_commas(scopes) or SCOPES
     for scope in wanted:
         check_scope(scope)
@@ -56,10 +74,10 @@ def create(name: str, scopes: Sequence[str], expires_in: str, note: str) -> None
 
 
 @token.command("ls")
-@click.option("--tenant", "name", metavar="NAME")
+@click.option("--tenant", "name", metavar="NAME", help="List only this tenant's tokens.")
 @json_flag
 def list_tokens(name: str | None, as_json: bool) -> None:
-    """List tokens."""
+    """List the tokens, without their secret values."""
     found = _access().tokens(name and tenant_name(name))
     if as_json:
         return print_json(found)
@@ -80,14 +98,18 @@ def list_tokens(name: str | None, as_json: bool) -> None:
 @token.command()
 @click.argument("which", metavar="ID_OR_TOKEN")
 def revoke(which: str) -> None:
-    """Revoke a token. When this returns, no server accepts it."""
+    """Revoke a token.
+
+    Give its id from `sandroom token ls`, or the token itself. When this returns, no server accepts
+    it.
+    """
     _access().revoke(printable(which))
     time.sleep(CACHE_SECONDS)
 
 
 @click.group()
 def tenant() -> None:
-    """Manage what tenants may do."""
+    """Manage what a server's tenants may do."""
 
 
 def _read_policy(path: str) -> TenantPolicy:
@@ -99,49 +121,99 @@ def _read_policy(path: str) -> TenantPolicy:
 
 
 def _ceiling_flags(command: F) -> F:
-    ceilings = {n: ("MOST", f"The ceiling on limits.{n}.") for n in Limits.__struct_fields__}
+    ceilings = {
+        n: ("MOST", f"Set the highest {n} limit that its rooms may have.")
+        for n in Limits.__struct_fields__
+    }
     return with_flags(command, *limit_flags(ceilings))
 
 
 @tenant.command("set")
 @click.argument("name")
-@click.option("--file", metavar="FILE", help="Start from the terms in this TOML file.")
-@click.option("--max-rooms", type=int, help="Open at once, with databases and agents.")
-@click.option("--max-snapshots", type=int)
-@click.option("--max-images", type=int)
-@click.option("--max-storage", metavar="SIZE", help="All that it stores, with its rooms' disks.")
-@click.option("--max-buffered", metavar="SIZE", help="Its output in the server's memory.")
-@click.option("--rate", type=float, help="Calls a second.")
-@click.option("--queue", type=int, help="Requests that may wait for a room.")
-@click.option("--queue-seconds", type=float, help="How long each may wait.")
-@_ceiling_flags
-@click.option("--wall", "walls", multiple=True, metavar="NAME", help="A wall that it may use.")
-@click.option("--allow", multiple=True, metavar="RULE", help="The widest network rules, or none.")
 @click.option(
-    "--registries/--no-registries", default=None, help="Package registries, and packages=."
+    "--file",
+    metavar="FILE",
+    help="Replace all of the tenant's terms with those in this TOML file. Other options "
+    "then apply on top.",
 )
-@click.option("--sudo/--no-sudo", default=None, help="sudo in its rooms and build steps.")
+@click.option(
+    "--max-rooms",
+    type=int,
+    help="Limit its open rooms, with databases and agents. The default is 100.",
+)
+@click.option("--max-snapshots", type=int, help="Limit its snapshots. The default is 100.")
+@click.option("--max-images", type=int, help="Limit its images. The default is 100.")
+@click.option(
+    "--max-storage",
+    metavar="SIZE",
+    help="Limit all that it stores, with its rooms' disks. The default is 100GiB.",
+)
+@click.option(
+    "--max-buffered",
+    metavar="SIZE",
+    help="Limit its output that waits in the server's memory. The default is 512MiB.",
+)
+@click.option("--rate", type=float, help="Limit its calls each second. The default is 2000.")
+@click.option(
+    "--queue", type=int, help="Let this many of its requests wait for a room. The default is 32."
+)
+@click.option(
+    "--queue-seconds",
+    type=float,
+    help="Let each such request wait this many seconds. The default is 5.",
+)
+@_ceiling_flags
+@click.option(
+    "--wall",
+    "walls",
+    multiple=True,
+    metavar="NAME",
+    help="Let it use only the walls that you name. By default it may use all.",
+)
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="RULE",
+    help='Set the widest network rules that its rooms may have, or "none". The default '
+    "is *, which is any public host.",
+)
+@click.option(
+    "--registries/--no-registries",
+    default=None,
+    help="Say whether its rooms may use package registries and install packages. By "
+    "default they may.",
+)
+@click.option(
+    "--sudo/--no-sudo",
+    default=None,
+    help="Say whether its rooms and build steps may use sudo. By default they may.",
+)
 @click.option(
     "--mount",
     "mounts",
     multiple=True,
     metavar="PATH",
-    help="A host path that it may read, or none.",
+    help='Let it mount this host path read-only or copy-on-write. "none" clears the list.',
 )
 @click.option(
     "--writable-mount",
     "writable_mounts",
     multiple=True,
     metavar="PATH",
-    help="One that it may write to, or none.",
+    help='Let it mount this host path for writing. "none" clears the list.',
 )
 @click.option(
     "--host-access/--no-host-access",
     default=None,
-    help="Any host path, port and address: as good as your account.",
+    help="Say whether it may use any host path, port and address, which is as much as "
+    "your own account can do. By default it may not.",
 )
 def set_policy(name: str, file: str | None, **flags: Any) -> None:
-    """Change a tenant's terms. What is not named stays. Open rooms keep their old terms."""
+    """Change what a tenant may do.
+
+    NAME is the tenant. Terms that you do not name stay as they are, and rooms that are already open
+    keep their old terms.
+    """
     stated = {key: value for key, value in flags.items() if value not in (None, ())}
     ceilings = {key: stated.pop(key) for key in Limits.__struct_fields__ if key in stated}
     if "walls" in stated:
@@ -170,7 +242,10 @@ def _with_defaults(policy: TenantPolicy) -> dict[str, Any]:
 @tenant.command("ls")
 @json_flag
 def list_tenants(as_json: bool) -> None:
-    """List tenants. With --json, all their terms."""
+    """List the tenants and their main terms.
+
+    With --json, all of their terms are shown.
+    """
     found = _access().tenants()
     if as_json:
         return print_json({name: _with_defaults(policy) for name, policy in found.items()})

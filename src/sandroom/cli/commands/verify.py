@@ -55,29 +55,50 @@ def _print_summary(report: Report) -> None:
     "walls",
     multiple=True,
     type=click.Choice(list(WALLS), case_sensitive=False),
-    help="By default, the policy's, or else all that work.",
+    help="Test this wall. The default is the policy's, or else every wall that works.",
 )
-@click.option("--policy", metavar="FILE", help="Check rooms as this policy makes them.")
-@click.option("--url", metavar="SERVER", help="Check a server, with SANDROOM_TOKEN.")
+@click.option(
+    "--policy",
+    metavar="FILE",
+    help="Test rooms that have the limits and doors of this policy file.",
+)
+@click.option("--url", metavar="SERVER", help="Test this server, with the token in SANDROOM_TOKEN.")
 @click.option(
     "--workload",
     metavar="NAME|FILE",
     default="basic",
-    help="basic, pandas, database, chromium, or a TOML file of your own task.",
+    help="Time this task: basic, which is the default, or pandas, database, chromium, "
+    "or a TOML file of your own.",
 )
-@click.option("--samples", type=click.IntRange(1, 10_000), default=10, help="Tasks to time.")
+@click.option(
+    "--samples",
+    type=click.IntRange(1, 10_000),
+    default=10,
+    help="Time the task this many times. The default is 10.",
+)
 @click.option(
     "--max-seconds",
     type=float,
     callback=_positive,
-    help="Require this p95, from request to result.",
+    help="Require that 95% of the tasks take at most this long, from request to result.",
 )
 @click.option(
-    "--max-cost", type=float, callback=_positive, help="Require this cost per accepted task."
+    "--max-cost",
+    type=float,
+    callback=_positive,
+    help="Require at most this cost for each accepted task.",
 )
-@click.option("--rates", metavar="FILE", help="The rate card for --max-cost.")
-@click.option("--check", "only", metavar="ID", multiple=True, help="Run only these checks.")
-@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page.")
+@click.option(
+    "--rates", metavar="FILE", help="Take the prices for --max-cost from this TOML rate card."
+)
+@click.option(
+    "--check", "only", metavar="ID", multiple=True, help="Run only the check with this id."
+)
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the report to this file, as a web page.",
+)
 @json_flag
 def verify(
     walls: tuple[str, ...],
@@ -92,7 +113,11 @@ def verify(
     html: Path | None,
     as_json: bool,
 ) -> int:
-    """Test the walls here, with canaries and loopback listeners. Exits 1 if a check failed."""
+    """Test that the sandbox's protections hold.
+
+    The checks use canary files and loopback listeners that they make themselves. The exit code is 1
+    if a check failed.
+    """
     if max_cost and not rates:
         raise click.UsageError("--max-cost needs --rates FILE.")
     goals = Goals(

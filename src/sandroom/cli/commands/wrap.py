@@ -86,17 +86,35 @@ def _copy_git_identity(room: Room, project: Path) -> None:
 
 
 @click.command(context_settings=PASS_THROUGH)
-@click.option("--review", "reviewed", is_flag=True, help="Show the diff, and ask before applying.")
-@click.option("--project", metavar="DIR", default=".", help="The writable folder, if not this one.")
-@click.option("--profile", metavar="NAME", help="By default, the one named as the command.")
-@click.option("--no-profile", is_flag=True, help="Use none, even if the command has one.")
+@click.option(
+    "--review",
+    "reviewed",
+    is_flag=True,
+    help="Hold the command's changes back, show their diff, and ask before applying them.",
+)
+@click.option(
+    "--project",
+    metavar="DIR",
+    default=".",
+    help="Use this folder as the project. The default is the current one.",
+)
+@click.option(
+    "--profile",
+    metavar="NAME",
+    help="Use this profile. The default is the one that is named after the command.",
+)
+@click.option("--no-profile", is_flag=True, help="Use no profile, even if the command has one.")
 @room_flags
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> int:
-    """Run a command on this project: it writes only here, and has no network unless allowed.
+    """Run a command that can change only this project.
 
-    claude, codex and opencode have built-in profiles, which open their APIs. Options go before the
-    command, and all that follows it is the command's.
+    The command has no network unless you allow it. claude, codex and opencode have built-in
+    profiles, which let them reach their APIs. Options go before COMMAND, and all that follows it is
+    the command's.
+
+    By default there is no limit on memory, CPU, output or time, and the room may have 4096
+    processes and 64GiB of disk.
     """
     if os.environ.get("SANDROOM_URL"):
         raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")

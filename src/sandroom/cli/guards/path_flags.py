@@ -14,10 +14,10 @@ from sandroom.guards.rules import Rules
 from sandroom.sdk.policy import Policy
 
 _HELP = {
-    "protect": "Keep a path of a writable folder read-only.",
-    "unprotect": "Let the room change a protected path, such as .vscode.",
-    "hide": "Show a path of a writable folder as empty.",
-    "show": "Let the room read a hidden path, such as .env.",
+    "protect": "Make this path read-only, though it is in a writable folder.",
+    "unprotect": "Let the room change a path that is protected by default, such as .vscode.",
+    "hide": "Make this path of a writable folder look empty to the room.",
+    "show": "Let the room read a path that is hidden by default, such as .env.",
 }
 
 

@@ -97,7 +97,7 @@ def _review_of_patch(patch: Path, project: Path) -> KeptReview | None:
 @commands.command("ls")
 @json_flag
 def list_reviews(as_json: bool) -> None:
-    """List them, oldest first."""
+    """List the kept reviews, oldest first."""
     found = []
     for kept in KeptReview.all():
         with suppress(FileNotFoundError):  # it has just been applied or dropped
@@ -116,7 +116,7 @@ def list_reviews(as_json: bool) -> None:
 @click.argument("review_id", metavar="ID")
 @click.option("--all", "everything", is_flag=True, help="Also show ignored and large files.")
 def show_review(review_id: str, everything: bool) -> None:
-    """Print the diff and the commits."""
+    """Print a review's diff and commits."""
     if (kept := KeptReview.find(review_id)).is_only_a_patch:
         text = kept.patch.read_bytes().decode(errors="replace")
         return click.echo(printable(_BINARY.sub("(binary content)\n", text)), nl=False)
@@ -128,10 +128,23 @@ def show_review(review_id: str, everything: bool) -> None:
 
 @commands.command("apply")
 @click.argument("review_id", metavar="ID")
-@click.option("--unprotect", metavar="PATH", multiple=True, help="Apply a held-back path too.")
-@click.option("--exclude", metavar="PATH", multiple=True, help="Leave a path in the review.")
+@click.option(
+    "--unprotect",
+    metavar="PATH",
+    multiple=True,
+    help="Also apply the changes to this path, which were held back as protected.",
+)
+@click.option(
+    "--exclude",
+    metavar="PATH",
+    multiple=True,
+    help="Do not apply this path. It stays in the review.",
+)
 def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, ...]) -> int:
-    """Write the changes to their project: all of them, or none if one conflicts."""
+    """Write a review's changes to its project.
+
+    If one of them conflicts with a later edit, nothing is written.
+    """
     named = kept = KeptReview.find(review_id)
     is_patch = named.is_only_a_patch
     if is_patch:
@@ -159,9 +172,17 @@ def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, .
 @commands.command("export")
 @click.argument("review_id", metavar="ID")
 @click.argument("folder", metavar="DIR")
-@click.option("--unprotect", metavar="PATH", multiple=True, help="Write a held-back path too.")
+@click.option(
+    "--unprotect",
+    metavar="PATH",
+    multiple=True,
+    help="Also write this path, which was held back as protected.",
+)
 def export_review(review_id: str, folder: str, unprotect: tuple[str, ...]) -> None:
-    """Write the command's version of each changed file to a new folder."""
+    """Write a review's files to a new folder.
+
+    DIR gets the wrapped command's version of each changed file. The project is left as it is.
+    """
     if (kept := KeptReview.find(review_id)).is_only_a_patch:
         raise InvalidRequestError(f"Review {kept.id} is only a patch.", f"Copy {kept.patch}.")
     parts = export(kept, folder, _allowing(_saved(kept).rules, unprotect))
@@ -172,7 +193,7 @@ def export_review(review_id: str, folder: str, unprotect: tuple[str, ...]) -> No
 @commands.command("drop")
 @click.argument("review_ids", metavar="ID...", nargs=-1, required=True)
 def drop_reviews(review_ids: tuple[str, ...]) -> None:
-    """Delete them for good."""
+    """Delete reviews, and their changes, for good."""
     for kept in [KeptReview.find(review_id) for review_id in dict.fromkeys(review_ids)]:
         if kept.is_only_a_patch:
             kept.drop()

@@ -28,10 +28,17 @@ def flags(command: F) -> F:
             "--module",
             metavar="[NAME=]PATH",
             multiple=True,
-            help="Let an isolate import a file, or a package's folder.",
+            help="Let code in an isolate import this file, or this package's folder.",
         ),
-        click.option("--seed", help="Make an isolate's randomness repeat."),
-        click.option("--clock", metavar="TIME", help="Start an isolate's clock at this time."),
+        click.option(
+            "--seed", help="Seed an isolate's random numbers, so that each run gets the same ones."
+        ),
+        click.option(
+            "--clock",
+            metavar="TIME",
+            help="Start an isolate's clock at this time, such as 2030-01-01T00:00Z. With "
+            '"real", it follows the host\'s clock.',
+        ),
     )
 
 

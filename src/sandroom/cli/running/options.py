@@ -22,20 +22,26 @@ from sandroom.sdk.policy_secrets import secret_from_environment
 
 PASS_THROUGH = {"allow_interspersed_args": False}
 _LIMITS = {
-    "memory": ("SIZE", "Such as 512MiB."),
-    "cpus": ("N", "Cores' worth of CPU time."),
-    "processes": ("N", "Processes and threads at once."),
-    "disk": ("SIZE", "All that the room writes, mounts apart."),
-    "output": ("SIZE", "For each of stdout and stderr."),
-    "gas": ("N", "Steps of work, in an isolate."),
-    "timeout": ("TIME", "For the command, such as 30 or 5m."),
-    "lifetime": ("TIME", 'For the room. Any limit can be "unlimited".'),
+    "memory": ("SIZE", "Limit the room's memory. The usual default is 512MiB."),
+    "cpus": ("N", "Limit the room to the CPU time of N cores. The usual default is 1."),
+    "processes": ("N", "Limit the processes and threads at once. The usual default is 256."),
+    "disk": ("SIZE", "Limit what it writes outside writable mounts. The usual default is 1GiB."),
+    "output": ("SIZE", "Limit each of stdout and stderr. The usual default is 10MiB."),
+    "gas": ("N", "Limit the steps of work that code in an isolate may take."),
+    "timeout": ("TIME", "Kill the command after this time. The usual default is 60s."),
+    "lifetime": (
+        "TIME",
+        'Close the room after this time, usually 1h. Any limit can be "unlimited".',
+    ),
 }
 _MODES = {"ro": {}, "rw": {"writable": True}, "cow": {"copy_on_write": True}}
 
 
 existing_room_flag = click.option(
-    "--room", metavar="ID", help="Use a kept room, or a server's, and leave it open."
+    "--room",
+    metavar="ID",
+    help="Use this existing room, and leave it open. It can be a kept room, a shared "
+    "one or a server's.",
 )
 
 
@@ -46,12 +52,32 @@ def _many(*names: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]
 def room_flags(command: F) -> F:
     return with_flags(
         command,
-        click.option("--policy", metavar="FILE", help="A TOML file of limits and doors."),
-        click.option("--wall", metavar="NAME", help="container, gvisor, microvm or isolate."),
-        click.option("--image", metavar="NAME", help="Start from an image of `sandroom image ls`."),
-        click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
-        click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out."),
-        click.option("--sudo", is_flag=True, help="Let the room's user become the room's root."),
+        click.option(
+            "--policy",
+            metavar="FILE",
+            help="Read the room's limits and doors from this TOML file. Other options add to "
+            "it, or override it.",
+        ),
+        click.option(
+            "--wall",
+            metavar="NAME",
+            help="Choose how the room is isolated: container, gvisor, microvm or isolate. The "
+            "default is SANDROOM_WALL, or else container.",
+        ),
+        click.option(
+            "--image",
+            metavar="NAME",
+            help="Start from this stored image. The default is the host's system.",
+        ),
+        click.option("--snapshot", metavar="ID", help="Start from the snapshot with this id."),
+        click.option(
+            "--files-only",
+            is_flag=True,
+            help="Take only the snapshot's files, and not its processes and memory.",
+        ),
+        click.option(
+            "--sudo", is_flag=True, help="Let the room's user become the room's root with sudo."
+        ),
         click.option(
             "--entrypoint",
             is_flag=True,
@@ -59,26 +85,52 @@ def room_flags(command: F) -> F:
         ),
         *limit_flags(_LIMITS),
         click.option(
-            "--lease", metavar="TIME", help="On a server, close it so long after this is killed."
+            "--lease",
+            metavar="TIME",
+            help="On a server, close the room this long after this command is killed.",
         ),
         storage_flag,
-        _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
-        _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
+        _many(
+            "-p",
+            "--package",
+            metavar="NAME",
+            help="Install this Python package. Later rooms reuse the installation.",
+        ),
+        _many(
+            "-e",
+            "--env",
+            metavar="NAME[=VALUE]",
+            help="Set an environment variable. With no VALUE, pass on the host's.",
+        ),
         _many(
             "--mount",
             metavar="SOURCE[:TARGET][:rw]",
-            help="Show a host path, read-only by default.",
+            help="Mount a host path in the room, by default at the same path. It is read-only, "
+            "unless it ends in :rw (writable) or :cow (copy-on-write).",
         ),
         path_flags,
-        _many("--allow", metavar="RULE", help="Open the network to a host, such as example.com."),
-        click.option("--registries", is_flag=True, help="Open the host's package registries."),
+        _many(
+            "--allow",
+            metavar="RULE",
+            help="Let the room connect to what this rule names, such as example.com, "
+            '*.example.com:8443 or "GET example.com/v1/*".',
+        ),
+        click.option(
+            "--registries",
+            is_flag=True,
+            help="Let the room download from the package registries that the host uses.",
+        ),
         _many(
             "--secret",
             metavar="NAME@HOST[,HOST]",
-            help="Send the host's $NAME to those hosts only.",
+            help="Give the room a placeholder for the host's $NAME. The real value is put into "
+            "request headers for these hosts only, which also need --allow.",
         ),
         _many(
-            "--expose", metavar="PORT", type=int, help="Print a URL that reaches the room's port."
+            "--expose",
+            metavar="PORT",
+            type=int,
+            help="Make this port of the room reachable from the host, and print its URL.",
         ),
     )
 
