@@ -1663,6 +1663,9 @@ export interface FunctionInput {
     [k: string]: unknown;
   } | null;
 }
+/**
+ * A description of a room.
+ */
 export interface RoomInfo {
   id: string;
   state: "closed" | "running" | "sleeping";
@@ -1683,7 +1686,7 @@ export interface RoomInfo {
   };
 }
 /**
- * What really holds for a room. A limit that does not hold is None.
+ * The limits and protections that really hold for a room.
  */
 export interface Enforced {
   wall: string;
@@ -1703,7 +1706,7 @@ export interface Enforced {
   warnings: string[];
 }
 /**
- * A room's saved state. `omits` names what a room that starts from it does not get.
+ * A room's saved state, from which new rooms can start.
  */
 export interface Snapshot {
   id: string;
@@ -1718,7 +1721,7 @@ export interface Snapshot {
   name: string | null;
 }
 /**
- * What a piece of code did. Binary entries of `outputs`, such as image/png, are base64.
+ * What a piece of code did. It also has everything that a `Result` has.
  */
 export interface Cell {
   exit_code: number;
@@ -1757,6 +1760,9 @@ export interface Denial {
   reason: string;
   rule: string | null;
 }
+/**
+ * An exception that a cell did not catch.
+ */
 export interface CellError {
   name: string;
   message: string;
@@ -1783,7 +1789,7 @@ export interface Span {
   end: number;
 }
 /**
- * One output of a cell: printed text, a MIME bundle, or a change to what it has shown.
+ * One output of a cell: printed text, a display, or a change to an earlier display.
  */
 export interface CellEvent {
   type: "clear" | "display" | "result" | "stderr" | "stdout" | "update";
@@ -1795,7 +1801,7 @@ export interface CellEvent {
   wait: boolean;
 }
 /**
- * Sizes are bytes. Memory includes the room's files, unless they are on disk.
+ * What a room has used since it started.
  */
 export interface Usage {
   cpu_seconds: number;
@@ -1816,7 +1822,7 @@ export interface UsageSample {
   disk_bytes: number;
 }
 /**
- * What a room runs on.
+ * The versions of what a room runs on.
  */
 export interface Versions {
   parts: {
@@ -1825,7 +1831,7 @@ export interface Versions {
   host: string;
 }
 /**
- * What a command did. A death by signal N is exit code 128 + N.
+ * What a command did.
  */
 export interface Result {
   exit_code: number;
@@ -1844,6 +1850,9 @@ export interface Result {
   stdout: string;
   stderr: string;
 }
+/**
+ * A description of a spawned process.
+ */
 export interface ProcessInfo {
   id: string;
   pid: number;
@@ -1857,13 +1866,16 @@ export interface ProcessInfo {
   output_end: number;
 }
 /**
- * A stretch of a process's output. `offset` is where to read next.
+ * A part of a process's output.
  */
 export interface Output {
   pieces: ["stderr" | "stdout", Uint8Array][];
   offset: number;
   ended: boolean;
 }
+/**
+ * A description of a file, folder or symlink in a room.
+ */
 export interface FileInfo {
   name: string;
   path: string;
@@ -1900,6 +1912,9 @@ export interface LinkEnd {
   type: "directory" | "file" | "other" | "symlink";
   mode: number;
 }
+/**
+ * A change in a watched folder.
+ */
 export interface FileEvent {
   type: "attributes" | "created" | "deleted" | "modified" | "moved";
   name: string;
@@ -1915,12 +1930,15 @@ export interface ChangeReport {
   diff: string;
   skipped: string[];
 }
+/**
+ * A file that a room changed in a copy-on-write mount.
+ */
 export interface FileChange {
   path: string;
   type: "added" | "deleted" | "modified";
 }
 /**
- * Something that a room did to the outside world, and how it ended.
+ * An entry of the ledger: something that a room did to the outside world.
  */
 export interface Action {
   id: string;
@@ -1985,7 +2003,7 @@ export interface Built {
   missing: string[];
 }
 /**
- * An image that is ready for rooms.
+ * An image that has been built, and is ready for rooms.
  */
 export interface ImageInfo {
   name: string;
@@ -2216,6 +2234,9 @@ export interface VolumeOptionsInput {
   unprotect?: readonly string[];
   keep?: boolean;
 }
+/**
+ * A description of a stack, which is a compose project that is running.
+ */
 export interface StackInfo {
   id: string;
   name: string;
@@ -2227,6 +2248,9 @@ export interface StackInfo {
   services: ServiceInfo[];
   warnings: string[];
 }
+/**
+ * The state of one service of a compose stack.
+ */
 export interface ServiceInfo {
   name: string;
   room: RoomInfo;
@@ -2386,6 +2410,9 @@ export interface ServiceMountInput {
   gid?: number;
   exec?: boolean;
 }
+/**
+ * What one tenant's rooms on one wall used in one period.
+ */
 export interface UsageRow {
   tenant: string;
   wall: string;
@@ -2400,7 +2427,7 @@ export interface UsageRow {
   currency: string | null;
 }
 /**
- * What a tenant stores now. A layer counts once, however many of its things share it.
+ * What a tenant stores now. A layer that several things share counts once.
  */
 export interface StorageUsage {
   tenant: string;
@@ -2411,7 +2438,7 @@ export interface StorageUsage {
   };
 }
 /**
- * A line of the audit log.
+ * An entry of the audit log.
  */
 export interface Event {
   time: number;
@@ -2424,7 +2451,7 @@ export interface Event {
   room_name: string;
 }
 /**
- * What the audit log has of a room that has ended.
+ * What the audit log has of a room that has closed.
  */
 export interface ClosedRoom {
   id: string;
@@ -2443,7 +2470,7 @@ export interface ClosedRoom {
   usage: Usage | null;
 }
 /**
- * The named volumes that one project has kept.
+ * The named volumes that one compose project has kept.
  */
 export interface KeptVolumesInfo {
   project: string;

@@ -27,9 +27,12 @@ def new_key() -> str:
 
 
 def call_key() -> str:
-    """In a host function, returns the call's key, to pass on as an idempotency key.
+    """Returns a key for the current host-function call, to pass on as an idempotency key.
 
     A retry of a call whose outcome is unknown has the same key. An approved call's key is its id.
+
+    Raises:
+        ConflictError: It was called outside a host function.
     """
     if not (key := current_key.get()):
         raise ConflictError("No host function is running.", "Call call_key() inside one.")

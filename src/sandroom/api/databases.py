@@ -28,7 +28,25 @@ def engine_name(stated: str) -> EngineName:
 
 
 class SeedOptions(TypedDict, total=False):
-    """How to read a seed file. SQL takes only `encoding`, and Parquet takes none."""
+    """How to read a seed file. SQL takes only `encoding`, and Parquet takes none.
+
+    What is left out is detected from the file.
+
+    Attributes:
+        encoding: The encoding of a CSV or SQL seed, such as `"cp1252"`. The default is UTF-8.
+        delimiter: The character between a CSV seed's fields.
+        skip: The number of lines to skip above its header.
+        skip_footer: The number of rows to skip at its end.
+        header: Whether its first row names the columns.
+        columns: Names for its columns. An empty name leaves that column out.
+        fill: Whether to fill its short rows with NULLs.
+        trim: Whether to drop the spaces around its unquoted fields, which is the default.
+        decimal: The decimal mark of its numbers.
+        date_order: The order of day, month and year in its dates.
+        null: More values that mean NULL.
+        types: The types of its columns, by name. Among several seeds, write a name as
+            `"table.column"`.
+    """
 
     encoding: str | None
     delimiter: str | None
@@ -59,7 +77,12 @@ def seed_options_for(format: SeedFormat) -> list[str]:
 
 
 class DatabaseError(SandroomError):
-    """A statement failed. `sqlstate` has PostgreSQL's codes, whatever the engine."""
+    """A SQL statement failed.
+
+    Attributes:
+        sqlstate: The error's SQLSTATE. It uses PostgreSQL's codes, whatever the engine.
+        stopped_by: The limit that stopped the statement, such as `"timeout"`, or `None`.
+    """
 
     code = "database_error"
     default_hint = "Correct the statement and try again."
@@ -80,7 +103,11 @@ class DatabaseError(SandroomError):
 
 
 class Interval(Struct, frozen=True):
-    """An interval that a timedelta cannot hold, since a month has no fixed length."""
+    """A SQL interval that a `timedelta` cannot hold, since a month has no fixed length.
+
+    Attributes:
+        months, days, microseconds: Its three parts, which add up to the whole interval.
+    """
 
     months: int = 0
     days: int = 0
@@ -108,10 +135,18 @@ class Page(Struct, frozen=True, kw_only=True):
 
 
 class Rows(Struct, frozen=True, kw_only=True):
-    """The result of a statement, or of the last one in a script."""
+    """The result of a SQL statement, or of the last one in a script.
+
+    Attributes:
+        columns: The columns' names.
+        types: The columns' types as the engine names them. In SQLite they are empty strings.
+        rows: The rows, each as a tuple of Python values.
+        rowcount: The number of rows that were changed, or else that were read.
+        truncated: Whether rows were left out, past `max_rows` or `limits.output`.
+    """
 
     columns: list[str]
-    types: list[str]  # as the engine names them; empty strings in SQLite
+    types: list[str]
     rows: list[tuple[Any, ...]]
-    rowcount: int  # rows changed, or else rows read
-    truncated: bool  # there were more than max_rows, or than fit in limits.output
+    rowcount: int
+    truncated: bool

@@ -9,7 +9,15 @@ from typing import ClassVar, Literal
 
 
 class SandroomError(Exception):
-    """The base of every error. `code` is stable; `hint` says what to change."""
+    """The base of every error: Sandroom could not do what you asked.
+
+    Code that fails in a room is not an error. It gives a `Result` that says what happened.
+
+    Attributes:
+        code: A short name for the kind of error, which stays the same between versions.
+        message: What went wrong.
+        hint: What to change.
+    """
 
     code: ClassVar[str] = "error"
     status: ClassVar[int] = 422  # over HTTP
@@ -25,24 +33,36 @@ class SandroomError(Exception):
 
 
 class InvalidRequestError(SandroomError, ValueError):
+    """An argument or option is wrong."""
+
     code, status = "invalid_request", 400
     default_hint = "Correct the value and try again."
 
 
 class UnsupportedError(SandroomError):
+    """This wall, engine or system does not have the feature."""
+
     code = "unsupported"
 
 
 class WallUnavailableError(SandroomError):
+    """This machine cannot run the wall. `sandroom doctor` says what is missing."""
+
     code, status = "wall_unavailable", 409
 
 
 class LimitUnenforceableError(SandroomError):
+    """A limit that you stated cannot be enforced on this machine or wall."""
+
     code, status = "limit_unenforceable", 409
 
 
 class BusyError(SandroomError):
-    """Nothing was done, and the same call may work after `retry_after` seconds."""
+    """Nothing was done, and the same call may work later.
+
+    Attributes:
+        retry_after: The seconds to wait before trying again.
+    """
 
     code, status = "busy", 429
     default_hint = "Try again shortly."
@@ -50,17 +70,26 @@ class BusyError(SandroomError):
 
 
 class TooManyRoomsError(BusyError):
+    """There is no place for another room, under a cap on rooms or in the host's memory."""
+
     code = "too_many_rooms"
     default_hint = "Close a room, or raise SANDROOM_MAX_ROOMS."
 
 
 class RateLimitedError(BusyError):
+    """The tenant is calling the server faster than its rate allows."""
+
     code = "rate_limited"
     default_hint = "Slow down, or ask the operator for a higher rate."
 
 
 class UnavailableError(BusyError):
-    """With a `reason`, a client or a gateway may wait, and then send the call again."""
+    """The server, or the node that holds the room, cannot take the call now.
+
+    Attributes:
+        reason: `"restarting"` or `"moved"` if it is safe to wait and send the call again, or else
+            `None`.
+    """
 
     code, status = "unavailable", 503
     reason: Literal["restarting", "moved"] | None = None
@@ -85,6 +114,8 @@ class InternalError(SandroomError):
 
 
 class TooLargeError(InvalidRequestError):
+    """A request or a value is larger than Sandroom accepts."""
+
     code, status = "too_large", 413
     default_hint = "Send it as a file."
 
@@ -94,78 +125,104 @@ class WrongMethodError(InvalidRequestError):
 
 
 class UnauthorizedError(SandroomError):
+    """The token for the server is missing, wrong, expired or revoked."""
+
     code, status = "unauthorized", 401
     default_hint = "Send `Authorization: Bearer TOKEN`, with a token from `sandroom token create`."
 
 
 class ForbiddenError(SandroomError):
+    """The token lacks a scope that the call needs, or the tenant may not do this."""
+
     code, status = "forbidden", 403
     default_hint = "Ask the operator for that scope."
 
 
 class NotFoundError(SandroomError, LookupError):
+    """There is no room, snapshot, image or other thing with that id or name."""
+
     code, status = "not_found", 404
     default_hint = "Check the id."
 
 
 class RoomClosedError(SandroomError):
+    """The room has been closed, or has reached the end of its lifetime."""
+
     code, status = "room_closed", 410
     default_hint = "Create a new room."
 
 
 class RoomLostError(RoomClosedError):
-    """The room died, or broke the protocol and was destroyed."""
+    """The room died unexpectedly, or was destroyed because it sent Sandroom malformed data."""
 
     code = "room_lost"
 
 
 class SpawnError(SandroomError):
+    """A process could not be started in the room, usually because it is at a limit."""
+
     code, status = "spawn_failed", 409
     default_hint = "End some of the room's processes, or raise limits.processes or limits.memory."
 
 
 class WaitTimeoutError(SandroomError, TimeoutError):
+    """A process did not end in the time that you waited. It is still running."""
+
     code, status = "wait_timeout", 408
     default_hint = "The process is still running: wait again, or kill it."
 
 
 class PackageError(SandroomError):
+    """A package could not be installed, or a module could not be preloaded."""
+
     code = "package_failed"
     default_hint = "Check the names in packages= and preload=."
 
 
 class ConflictError(SandroomError):
+    """The call does not fit the current state, as when another process holds the room."""
+
     code, status = "conflict", 409
 
 
 class FunctionError(SandroomError):
-    """Raise this in a host function to show the room its message. Others show only their type."""
+    """Raise this in a host function to show its message to the code in the room.
+
+    Of any other exception, the code sees only the type.
+    """
 
     code = "function_failed"
     default_hint = "A host function raised this."
 
 
 class ImageError(SandroomError, ValueError):
-    """An image is damaged or too large, or cannot be had."""
+    """An image cannot be built or fetched, or it is damaged or too large."""
 
     code = "image_unusable"
     default_hint = "Get a good copy of it."
 
 
 class SnapshotError(SandroomError, ValueError):
-    """A snapshot is damaged, from another build, or too large for the limits."""
+    """A snapshot is damaged, is from another build, or is too large for the limits."""
 
     code = "snapshot_unusable"
     default_hint = "Get a good copy of it."
 
 
 class StoreError(SandroomError):
+    """Sandroom cannot read or write its own records, such as the audit log."""
+
     code, status = "store_failed", 503
     default_hint = "Check that SANDROOM_HOME is writable and that its disk has space."
 
 
 class FileError(SandroomError, OSError):
-    """A file call failed. It is also the matching built-in, such as FileNotFoundError."""
+    """A file operation failed.
+
+    Where a built-in error fits, such as `FileNotFoundError` or `PermissionError`, the error is an
+    instance of that too. Its `code` is then `file_not_found`, `permission_denied`, `file_exists`,
+    `is_a_directory` or `not_a_directory`.
+    """
 
     code = "file_error"
     default_hint = "Check the path. In a room, a relative one starts at /workspace."
@@ -193,6 +250,8 @@ class NotAFolderError(FileError, NotADirectoryError):
 
 
 class DiskFullError(FileError):
+    """The room has reached `limits.disk`, or the host's disk is full."""
+
     code = "disk_full"
     default_hint = "Remove some files, or raise limits.disk."
 

@@ -85,14 +85,24 @@ def is_capture(layer: str) -> bool:
 
 
 class ImageInfo(Struct, frozen=True, kw_only=True):
-    """An image that is ready for rooms."""
+    """An image that has been built, and is ready for rooms.
 
-    name: str  # empty if it has none, and then it lasts until the next prune
-    id: str  # the same for the same contents
+    Attributes:
+        name: Its name. An image with an empty name lasts until the next prune.
+        id: Its id, which is the same for the same contents.
+        created: When it was built, as a Unix time.
+        size: The size of its layers in bytes. Other images may share some of them.
+        base: Whether it builds on the host's system, or has a system of its own.
+        architecture: Its processor architecture as OCI names it, such as `"amd64"`.
+        config: Its settings, which include `env`, `user`, `workdir`, `entrypoint` and `cmd`.
+    """
+
+    name: str
+    id: str
     created: float
-    size: int  # of its layers, some of which other images may share
+    size: int
     base: Literal["host", "own"]
-    architecture: str  # as OCI names it, such as "amd64"
+    architecture: str
     config: ImageConfig
 
 

@@ -53,22 +53,41 @@ FREED_BY: dict[StorageKind, str] = {
 
 
 class StorageUsage(Struct, frozen=True, kw_only=True):
-    """What a tenant stores now. A layer counts once, however many of its things share it."""
+    """What a tenant stores now. A layer that several things share counts once.
+
+    Attributes:
+        tenant: The tenant's name.
+        bytes: The total size.
+        quota: The most that it may store, in bytes, or `None` for no limit.
+        kinds: The bytes of each kind of which it has any, such as `"images"` and `"snapshots"`.
+    """
 
     tenant: str
     bytes: int
     quota: int | None
-    kinds: dict[StorageKind, int]  # the bytes of each kind of which it has any
+    kinds: dict[StorageKind, int]
 
 
 class UsageRow(Struct, frozen=True, kw_only=True):
+    """What one tenant's rooms on one wall used in one period.
+
+    Attributes:
+        tenant: The tenant's name.
+        wall: The rooms' wall.
+        time: When the period began, as a Unix time. For a total, it is the time of the first use.
+        rooms: The number of rooms that started.
+        awake_seconds, cpu_seconds, memory_seconds, network_sent, network_received: As in `Usage`,
+            summed over the rooms.
+        cost, currency: What that costs, if the server has a rate card.
+    """
+
     tenant: str
     wall: str
-    time: float  # when the period began, or the first use in it for a total
-    rooms: int  # that started
+    time: float
+    rooms: int
     awake_seconds: float
     cpu_seconds: float
-    memory_seconds: float  # bytes times seconds
+    memory_seconds: float
     network_sent: int
     network_received: int
     cost: float | None = None

@@ -26,7 +26,11 @@ Health = Literal["starting", "healthy", "unhealthy"]
 
 
 class ServiceError(SandroomError):
-    """A service did not become ready. The message quotes its last output."""
+    """A compose service did not become ready. The message quotes its last output.
+
+    Attributes:
+        service: The service's name.
+    """
 
     code = "service_failed"
     default_hint = "Check the service's command, health check and limits."
@@ -34,21 +38,47 @@ class ServiceError(SandroomError):
 
 
 class ServiceInfo(Struct, frozen=True, kw_only=True):
+    """The state of one service of a compose stack.
+
+    Attributes:
+        name: The service's name.
+        room: Its room.
+        state: What it is doing. A `"created"` service waits for its dependencies. An `"exited"` one
+            still has its room, and a `"closed"` one does not.
+        health: The result of its health check, or `None` unless it is running and has one.
+        exit_code: The exit code of its command's last run, or `None` while that is running.
+        restarts: How often its restart policy has restarted it.
+        ports: The URL that reaches each of its published ports.
+        error: Why it failed, or why its room closed.
+    """
+
     name: str
     room: RoomInfo
     state: ServiceState
-    health: Health | None  # None unless it is running, and has a health check
-    exit_code: int | None  # of its command's last run, unless one is running
-    restarts: int  # by its restart policy
-    ports: dict[int, str]  # for each published port of the service, the URL that reaches it
-    error: str | None  # why it failed, or why its room closed
+    health: Health | None
+    exit_code: int | None
+    restarts: int
+    ports: dict[int, str]
+    error: str | None
 
 
 class StackInfo(Struct, frozen=True, kw_only=True):
-    id: str  # the same as that of its first service's room
-    name: str  # the project's
-    folder: str  # the project's, on the machine of the caller that started it
+    """A description of a stack, which is a compose project that is running.
+
+    Attributes:
+        id: The id that `Compose.connect` takes. It is also that of the first service's room.
+        name: The project's name.
+        folder: The project's folder, on the machine of the caller that started it.
+        created: When it started, as a Unix time.
+        labels: The labels that it was given.
+        services: Its services, in the file's order.
+        warnings: Where the stack differs from what its file asked for.
+    """
+
+    id: str
+    name: str
+    folder: str
     created: float
     labels: dict[str, str]
-    services: list[ServiceInfo]  # in the file's order
-    warnings: list[str]  # where the stack differs from what its file asked for
+    services: list[ServiceInfo]
+    warnings: list[str]

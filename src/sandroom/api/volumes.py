@@ -29,11 +29,17 @@ class VolumeOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 class KeptVolumesInfo(Struct, frozen=True, kw_only=True):
-    """The named volumes that one project has kept."""
+    """The named volumes that one compose project has kept.
+
+    Attributes:
+        project: The project's name.
+        folder: The folder of the compose file that they were made for.
+        bytes: The space that they take on the host.
+    """
 
     project: str
-    folder: str  # of the compose file that they were made for
-    bytes: int  # that they take on the host
+    folder: str
+    bytes: int
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -13,5 +13,12 @@ if TYPE_CHECKING:
 
 
 def pending_calls(*, client: "Client | None" = None) -> list[PendingCall]:
-    """Lists the calls that wait in all rooms. `Room.connect(call.room)` can answer one."""
+    """Returns the calls to host functions that wait for approval, in all rooms.
+
+    To answer one, get its room with `Room.connect(call.room)`.
+
+    Args:
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+    """
     return finish(list_everywhere(link_for(client, blocks=True), ListApprovals()))

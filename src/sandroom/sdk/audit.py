@@ -22,10 +22,17 @@ def events(
     limit: int | None = None,
     client: "Client | None" = None,
 ) -> list[Event]:
-    """Searches the audit log, and returns the events oldest first.
+    """Searches the audit log of all rooms, open or closed, and returns the events oldest first.
 
-    `type="network"` matches all of "network.*". `text` is looked for as it is, in either case.
-    `since` and `until` are Unix times. `limit` keeps the newest.
+    Args:
+        room: Only events of the room with this id.
+        room_name: Only events of the rooms with this name.
+        type: Only events of this type and those under it. `"network"` covers `"network.denied"`.
+        text: Only events that contain this text, ignoring case.
+        since, until: Only events from one Unix time, and before another.
+        limit: Only the newest events, up to this many.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
     """
     op = ops.ListEvents(
         room=room, room_name=room_name, type=type, text=text, since=since, until=until, limit=limit
@@ -42,9 +49,15 @@ def closed_rooms(
     limit: int | None = None,
     client: "Client | None" = None,
 ) -> list[ClosedRoom]:
-    """Returns the rooms that closed between two Unix times, newest first.
+    """Returns what the audit log has of the rooms that have closed, newest first.
 
-    `text` is looked for in their ids and names. `limit` keeps the newest.
+    Args:
+        room: Only the room with this id.
+        text: Only rooms with this text in their id or name.
+        since, until: Only rooms that closed between these Unix times.
+        limit: Only the newest rooms, up to this many.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
     """
     first = MAX_COUNT if limit is None else limit
     op = ops.ListClosedRooms(room=room, text=text, since=since, until=until, first=first)
@@ -58,13 +71,27 @@ def actions(
     reconciled: bool | None = None,
     client: "Client | None" = None,
 ) -> list[Action]:
-    """Returns outbound requests and host-function calls from the ledger.
+    """Returns the ledger: the outbound requests and host-function calls that rooms have made.
 
-    `outcome="unknown", reconciled=False` selects those that still need looking into.
+    `outcome="unknown", reconciled=False` selects those that you still have to look into.
+
+    Args:
+        room: Only actions of the room with this id.
+        outcome: Only actions that ended in this way.
+        reconciled: Only actions that have been reconciled, or only those that have not.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
     """
     return call_now(client, ops.ListActions(room=room, outcome=outcome, reconciled=reconciled))
 
 
 def reconcile(action_id: str, note: str = "", *, client: "Client | None" = None) -> Action:
-    """Records that an action with an unknown outcome has been looked into."""
+    """Records that you have looked into an action whose outcome is unknown, and returns it.
+
+    Args:
+        action_id: The id of the `Action`.
+        note: What you found.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+    """
     return call_now(client, ops.Reconcile(action=action_id, note=note))

@@ -83,11 +83,21 @@ def _cause(error: BaseException) -> BaseException:
 
 
 class McpTools:
-    """Gives an MCP server's tools as a dict for `functions=`, inside a `with` or `async with`.
+    """Turns the tools of an MCP server into host functions.
 
-    `server` is a command as a list, a URL, or an open `mcp.Client` or `ClientSession`. A command
-    runs on the host, outside any room, until the block ends. An open client is left open.
-    `only` and `approval` take the server's own names for its tools.
+    Use it in a `with` or `async with` block, which gives a dict to pass as `functions=` to a `Room`
+    or an `Isolate`.
+
+    Args:
+        server: A command as a list, a URL, or an open `mcp.Client` or `ClientSession`. A command
+            runs on the host, outside any room, until the block ends. An open client needs `async
+            with`, and is left open.
+        prefix: A name to put the tools under, so that code calls `host.PREFIX.TOOL(...)`.
+        only: The tools to grant, by the server's names for them. The default is all.
+        approval: The tools whose calls need approval, by the server's names, or `True` for all.
+        timeout: The seconds that the server may take to start, and to answer each call.
+        env, cwd: Environment variables and a working folder for a command.
+        headers: HTTP headers to send to a URL.
     """
 
     def __init__(

@@ -79,10 +79,11 @@ def control_socket() -> ControlSocket:
 
 
 def share_rooms() -> None:
-    """Lets other processes of this user, with this SANDROOM_HOME, use this process's rooms.
+    """Lets your other processes use this process's rooms, with no server.
 
-    `Room.connect(id)` and `sandroom shell --room ID` then find them there. It lasts until the
-    process ends or calls `shutdown()`. With SANDROOM_URL set, the server shares them already.
+    `Room.connect` and the command line's `--room ID` then find them, from any process of the same
+    user with the same `SANDROOM_HOME`. That lasts until this process ends or calls `shutdown`. With
+    `SANDROOM_URL` set it does nothing, since the server shares its rooms already.
     """
     if not default_client():
         control_socket()

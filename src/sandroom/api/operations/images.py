@@ -25,11 +25,17 @@ class Built(Struct, frozen=True, kw_only=True):
 
 
 class Pruned(Struct, frozen=True, kw_only=True):
-    """What a prune removed."""
+    """What a prune removed.
+
+    Attributes:
+        steps: The number of cached build steps.
+        package_layers: The number of package layers.
+        bytes: The size of the image layers' archives.
+    """
 
     steps: int
     package_layers: int
-    bytes: int  # of the archives of layers
+    bytes: int
 
 
 class Layer(Struct, frozen=True, forbid_unknown_fields=True):

@@ -24,10 +24,14 @@ class _ThreadLock:
 
 
 class Agent(Handle):
-    """A coding agent in a room of its own. It starts with `init`, or its first use.
+    """A coding agent in a room of its own, which works on a copy of a repository.
 
-    Without `api_key`, the key and the base URL come from the provider's usual variables. It is safe
-    across threads, and runs take turns.
+    The agent never holds the model's API key or the git token. Its room starts with `init`, or with
+    its first use. Use it in a `with` block, or call `close`. Threads can share one `Agent`, and
+    their runs take turns.
+
+    Args:
+        name: Which agent to run: `"claude-code"`, `"codex"` or `"opencode"`.
     """
 
     _inner: AsyncAgent
@@ -38,7 +42,7 @@ class Agent(Handle):
         self._inner._starting = _ThreadLock()  # type: ignore[assignment]
 
     def init(self) -> Self:
-        """Starts the room, after installing the agent if this is its first use."""
+        """Starts the room, and returns this handle. The first use of an agent also installs it."""
         finish(self._inner.init())
         return self
 
@@ -50,6 +54,7 @@ class Agent(Handle):
 
     @property
     def name(self) -> AgentName:
+        """Which agent this is."""
         return self._inner.name
 
     @property

@@ -18,9 +18,19 @@ if TYPE_CHECKING:
 
 
 class Compose(Mapping[str, Room]):
-    """A compose project, as a mapping from each service's name to its room.
+    """Runs a compose file with no Docker. The running project is called a stack.
 
-    Every service is ready by the time the constructor returns. It is safe across threads.
+    Each service is a room, and the stack is a mapping from a service's name to its `Room`. Every
+    service is ready when the constructor returns. Use it in a `with` block, or call `close`.
+    Threads can share one `Compose`.
+
+    Args:
+        source: A compose file, a folder that has one, or a mapping that was parsed from one. A list
+            of those is merged in order.
+
+    Raises:
+        InvalidRequestError: The file has keys that are wrong or not supported.
+        ServiceError: A service did not become ready.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would compare its items
@@ -38,24 +48,46 @@ class Compose(Mapping[str, Room]):
 
     @classmethod
     def connect(cls, stack_id: str, *, client: "Client | None" = None) -> Self:
-        """A new handle on a stack that is open."""
+        """Returns a new handle on a stack that is running.
+
+        Args:
+            stack_id: The stack's id.
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+        """
         stack = object.__new__(cls)
         stack._wrap(finish(AsyncCompose._connect(link_for(client, blocks=True), stack_id)))
         return stack
 
     @staticmethod
     def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
-        """Lists the open stacks, with those that are still starting or that are shared."""
+        """Returns the open stacks, including those that are starting or that a process shares.
+
+        Args:
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+        """
         return finish(list_everywhere(link_for(client, blocks=True), ListStacks()))
 
     @staticmethod
     def kept_volumes(*, client: "Client | None" = None) -> list[KeptVolumesInfo]:
-        """Lists the projects that have kept volumes."""
+        """Returns the projects that have kept their named volumes.
+
+        Args:
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+        """
         return call_now(client, ListVolumes())
 
     @staticmethod
     def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:
-        """Removes the volumes that the project of that name has kept. Says whether it had any."""
+        """Removes the volumes that a project has kept, and returns whether it had any.
+
+        Args:
+            project: The project's name.
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+        """
         return call_now(client, RemoveVolumes(project=project))
 
     def __enter__(self) -> Self:
@@ -79,6 +111,7 @@ class Compose(Mapping[str, Room]):
 
     @property
     def id(self) -> str:
+        """The id of the stack, which is that of its first service's room."""
         return self._inner.id
 
     @property

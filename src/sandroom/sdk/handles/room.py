@@ -39,7 +39,21 @@ def _blocking_handle(
 
 
 class Room(Handle):
-    """A disposable room, started by the time the constructor returns. Safe across threads."""
+    """A disposable sandbox in which to run commands and code.
+
+    The room has started when the constructor returns. Use it in a `with` block, or call `close`, to
+    destroy it. It reaches none of your files and no network unless an option allows that. Threads
+    can share one `Room`.
+
+    Code that fails in the room gives a result that says so, and raises nothing. Any method raises
+    `RoomClosedError` if it needs a room that has closed, and the file methods raise `FileError`.
+
+    Raises:
+        WallUnavailableError: This machine cannot run the wall.
+        LimitUnenforceableError: A limit that you stated cannot be enforced here.
+        TooManyRoomsError: There is no place for another room.
+        PackageError: A package cannot be installed, or a module cannot be preloaded.
+    """
 
     _inner: AsyncRoom
 
@@ -57,9 +71,21 @@ class Room(Handle):
         functions: Functions | None = None,
         client: "Client | None" = None,
     ) -> Self:
-        """A new handle on a room that is open, or that another process has kept or shares.
+        """Returns a new handle on an existing room.
 
-        Secrets and host functions are never stored, so a kept room is given them again.
+        The room can be this process's, a server's, a kept one, or one that another process shares
+        with `share_rooms`.
+
+        Args:
+            room_id: The room's id.
+            secrets, functions: A kept room's secrets and host functions. They are never stored, so
+                give them again here.
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+
+        Raises:
+            NotFoundError: There is no such room.
+            ConflictError: Another process holds the kept room.
         """
         room, link = object.__new__(cls), link_for(client, blocks=True)
         room._inner = finish(AsyncRoom._connect(link, room_id, secrets, functions))
@@ -80,10 +106,18 @@ class Room(Handle):
 
     @property
     def origin(self) -> Snapshot | None:
+        """The snapshot that the room was restored or forked from, if any.
+
+        Its `omits` names what did not carry over.
+        """
         return self._inner.origin
 
     def fork(self) -> Self:
-        """A new room with the same limits and doors, and what a snapshot would capture."""
+        """Returns a new `Room` that starts as a copy of this one.
+
+        The copy has the same limits and doors, and all that a snapshot would capture. It has to be
+        closed separately.
+        """
         fork = object.__new__(type(self))
         fork._inner = finish(self._inner.fork())
         return fork
@@ -96,9 +130,14 @@ class Room(Handle):
         env: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> "Session":
-        """One bash, whose folder, variables, functions and jobs persist between its commands.
+        """Opens a bash that keeps its state between commands, and returns its `Session`.
 
-        With the `name` of a session that is open, as in a fork, it is a new handle on that one.
+        Args:
+            name: The session's name. If one of that name is open, you get a new handle on it. The
+                default is a new name.
+            cwd: The folder in which the shell starts.
+            env: Environment variables to add for the shell.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
         """
         from sandroom.sdk.handles.session import Session
 

@@ -25,6 +25,44 @@ Functions = Mapping[str, Function | Callable[..., Any]]
 
 
 class RoomOptions(TypedDict, total=False):
+    """The keyword arguments of `Room` and `AsyncRoom`. `None` is the same as leaving one out.
+
+    Attributes:
+        wall: How the room is isolated: `"container"`, `"gvisor"`, `"microvm"` or `"isolate"`. The
+            default is the snapshot's wall, or else `SANDROOM_WALL`, or else `"container"`.
+        image: The software to start with: an `Image`, or a stored image's name or id. The default
+            is the host's system.
+        snapshot: A `Snapshot` to start from, or its id. It brings its own image.
+        files_only: Whether to take only the snapshot's files, and not its processes and memory.
+        limits: What the room may use. `Limits` has the defaults.
+        storage: Whether the room's files are held in memory or on the host's disk. By default they
+            are on disk if `limits.disk` is above 1 GiB.
+        keep: Whether the room outlives this process, so that a later one can get it with
+            `Room.connect`. It still ends at `limits.lifetime`.
+        lease: On a server, how long the room stays open after this process dies or closes its
+            client, in seconds or as text such as `"2m"`. By default it stays for its lifetime.
+        sudo: Whether the room's user may become the room's root with `sudo`. With `"sudoers"`, the
+            image's own sudoers files decide.
+        entrypoint: Whether to run the image's `ENTRYPOINT` and `CMD`, and wait for its
+            `HEALTHCHECK`.
+        packages: Python packages to install, named as for pip. Later rooms reuse the installation.
+        preload: Python modules to import ahead of time, so that `Room.run` finds them loaded.
+        env: Environment variables for everything in the room. It gets none of the host's by
+            default.
+        mounts: The host's folders and files that the room can see. By default there are none.
+        network: Where the room may connect. By default it has no network.
+        secrets: Credentials that the room can use but not read, by the name of the variable that
+            holds each one's placeholder.
+        functions: Your own functions that code in the room may call as `host.NAME(...)`, by name.
+            Wrap one in `Function` to set its options.
+        databases: PostgreSQL databases that the room may connect to, by the name of the variable
+            that gets each one's URL. Each is a `Database` or its id.
+        modules, seed, clock: Only for `wall="isolate"`, where they are as for `Isolate`.
+        labels: Your own notes about the room. The label `name` names it in the audit log.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+    """
+
     wall: str | None
     image: "Image | str | None"
     snapshot: Snapshot | str | None

@@ -12,7 +12,7 @@ from sandroom.sdk.transport.link import Link, blocking, iterate
 
 
 class AsyncWatch:
-    """A watch on a folder. Iterating gives each change since it began, until it is closed."""
+    """A `Watch` for async code, which `AsyncRoom.watch` returns. Read it with `async for`."""
 
     def __init__(self, link: Link, room: str, watch: str) -> None:
         self._link = link
@@ -22,7 +22,11 @@ class AsyncWatch:
         self._closed = False
 
     async def get(self, timeout: float | None = None) -> FileEvent | None:
-        """The next change, or None after the timeout or once closed."""
+        """Returns the next `FileEvent`, or `None` if the time passes or the watch is closed.
+
+        Args:
+            timeout: The seconds to wait. By default there is no limit.
+        """
         if not self._unread and not self._closed:
             op = ops.ReadWatch(room=self._room, watch=self._id, timeout=timeout)
             self._unread += await self._link.call(op)
@@ -33,6 +37,7 @@ class AsyncWatch:
             yield event
 
     async def close(self) -> None:
+        """Stops watching. An iteration over the watch then ends."""
         self._closed = True
         with suppress(RoomClosedError):
             await self._link.call(ops.StopWatch(room=self._room, watch=self._id))
@@ -45,7 +50,11 @@ class AsyncWatch:
 
 
 class Watch:
-    """A watch on a folder. Iterating gives each change since it began, until it is closed."""
+    """Reports the changes in a room's folder. `Room.watch` returns one.
+
+    Iterating over it gives a `FileEvent` for each change, until it is closed. Use it in a `with`
+    block, or call `close`.
+    """
 
     def __init__(self, inner: AsyncWatch) -> None:
         self._inner = inner

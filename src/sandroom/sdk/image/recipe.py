@@ -62,9 +62,13 @@ def _with_registries(network: Network | None) -> Network:
 class Image:
     """A recipe for the software that rooms start with.
 
-    It starts from the host's system or from the stored image `base`, and each step returns a new
-    Image. Nothing is built until a room needs it, or `build` is called. Steps run in rooms, and are
-    cached by their content and by all that comes before them.
+    Use an image when rooms need the same software each time, and pass it as `Room(image=...)`. Each
+    method that adds a step returns a new `Image`, so calls can be chained. Nothing is built until a
+    room needs it, or you call `build`. Steps run in rooms, and each is cached by its content and by
+    all that comes before it.
+
+    Args:
+        base: The name or id of a stored image to start from. The default is the host's system.
     """
 
     def __init__(self, base: str = model.HOST) -> None:
@@ -81,9 +85,14 @@ class Image:
     def from_registry(
         cls, reference: str, *, username: str | None = None, password: str | None = None
     ) -> Self:
-        """Starts from an image in a registry, which by default is Docker Hub.
+        """Returns a recipe that starts from an image in a registry.
 
         A tag is looked up once, and again only by `build(rebuild=True)`.
+
+        Args:
+            reference: The image, such as `"python:3.12"`. One that names no registry is on Docker
+                Hub.
+            username, password: A login for the registry.
         """
         parse_reference(checked("reference", reference, str))
         login = None
@@ -93,9 +102,11 @@ class Image:
 
     @classmethod
     def from_oci(cls, path: StrPath, *, tag: str | None = None) -> Self:
-        """Starts from an OCI layout, an archive of one, or an archive from `docker save`.
+        """Returns a recipe that starts from an image on the host's disk.
 
-        `tag` picks one image if there are several.
+        Args:
+            path: An OCI layout, an archive of one, or an archive from `docker save`.
+            tag: Which image to take, if there are several.
         """
         source = _absolute(path)
         checked("tag", tag or "", str)
@@ -121,9 +132,14 @@ class Image:
         args: Mapping[str, str] | None = None,
         network: Network | None = None,
     ) -> Self:
-        """Starts from a Dockerfile.
+        """Returns a recipe that starts by building a Dockerfile.
 
-        `path` is the file or its folder, which is the default context.
+        Args:
+            path: The Dockerfile, or the folder that has it.
+            context: The folder that `COPY` reads from. The default is the Dockerfile's.
+            target: The stage to stop after. The default is the last.
+            args: Values for its `ARG` instructions.
+            network: Where its `RUN` steps may connect, beside the package registries.
         """
         file = _absolute(path)
         file = file / "Dockerfile" if file.is_dir() else file
@@ -156,9 +172,11 @@ class Image:
         return self._with_step(replace(step, label=label)) if step.packages else self
 
     def pip(self, *packages: Packages | StrPath, requirements: StrPath | None = None) -> Self:
-        """Installs packages for the image's python3.
+        """Adds a step that installs Python packages for the image's `python3`.
 
-        A package can also be a wheel, an archive or a folder on the host.
+        Args:
+            packages: Names as for pip, or wheels, archives or folders on the host.
+            requirements: A requirements file on the host.
         """
         names, sources = [], {}
         for number, package in enumerate(_flatten(packages)):
@@ -186,21 +204,31 @@ class Image:
         return self._with_step(with_files if sources else step)
 
     def npm(self, *packages: Packages) -> Self:
-        """Installs packages in /opt/npm.
+        """Adds a step that installs npm packages in `/opt/npm`.
 
-        Their programs are on PATH, and any script can import them.
+        Their programs are on `PATH`, and any script can import them.
+
+        Args:
+            packages: Names as for `npm install`.
         """
         return self._install(model.Npm, packages)
 
     def conda(self, *packages: Packages) -> Self:
-        """Installs conda-forge packages in /opt/conda, which comes first on PATH.
+        """Adds a step that installs conda-forge packages in `/opt/conda`. It needs no root.
 
-        It needs no root.
+        Their programs come first on `PATH`.
+
+        Args:
+            packages: Names as for `conda install`.
         """
         return self._install(model.Conda, packages)
 
     def apt(self, *packages: Packages) -> Self:
-        """Installs system packages with apt."""
+        """Adds a step that installs system packages with apt.
+
+        Args:
+            packages: Names as for `apt-get install`.
+        """
         return self._install(model.Apt, packages)
 
     def copy(
@@ -211,9 +239,13 @@ class Image:
         user: str | None = None,
         mode: int | None = None,
     ) -> Self:
-        """Copies a host file or folder, by default to its own name in the working folder.
+        """Adds a step that copies a file or folder from the host.
 
-        `user` owns the copy. The default is the image's user.
+        Args:
+            source: The path on the host.
+            target: The path in the image. The default is its own name, in the working folder.
+            user: Who owns the copy. The default is the image's user.
+            mode: The permission bits of the copy, such as `0o755`. The default is the source's.
         """
         path = _absolute(source)
         where = path.name if target is None else path_text(target)
@@ -236,33 +268,44 @@ class Image:
         user: str | None = None,
         network: Network | None = None,
     ) -> Self:
-        """Runs a command: a str in the shell, or a list as argv.
+        """Adds a step that runs a command.
 
-        It can reach the package registries, and what `network` allows.
+        Args:
+            command: A string, which the shell runs, or a list of a program and its arguments.
+            user: Who runs it, such as `"root"`. The default is the image's user.
+            network: Where it may connect, beside the package registries.
         """
         step = _step(model.Run, command=command, user=user or "", network=_with_registries(network))
         shown = command if isinstance(command, str) else " ".join(command)
         return self._with_step(replace(step, label=" ".join(["run", *shown[:400].split()])))
 
     def env(self, variables: Mapping[str, str] | None = None, /, **more: str) -> Self:
-        """Sets variables for later steps and for rooms.
+        """Sets environment variables for later steps and for rooms.
 
-        A value can extend the variable's earlier value, as in PATH="/opt/bin:$PATH".
+        A value can extend the variable's earlier value, as in `PATH="/opt/bin:$PATH"`.
+
+        Args:
+            variables, more: The variables, as a dict or as keyword arguments.
         """
         stated = dict(variables) if isinstance(variables, Mapping) else variables or {}
         env = checked("variables", stated, dict[str, str]) | more
         return self._with_step(_step(model.Configure, env=env, extends=True))
 
     def user(self, name: str | int) -> Self:
-        """Sets the user of later steps and of rooms: NAME or UID, with an optional :GROUP."""
+        """Sets the user of later steps and of rooms.
+
+        Args:
+            name: A user's name or id, optionally followed by `:GROUP`.
+        """
         return self._with_step(
             _step(model.Configure, user=str(name) if type(name) is int else name)
         )
 
     def workdir(self, path: StrPath) -> Self:
-        """Sets the folder where commands and relative paths start.
+        """Sets the working folder, where commands and relative paths start.
 
-        If the folder is new, the image's user owns it.
+        Args:
+            path: The folder. If it is new, it is made, and the image's user owns it.
         """
         return self._with_step(_step(model.Workdir, label=f"workdir {path}", path=path_text(path)))
 
@@ -292,9 +335,19 @@ class Image:
         wall: str | None = None,
         client: object = None,
     ) -> ImageInfo:
-        """Builds it now. With a name, it is stored for `Room(image=name)`, and outlasts a prune.
+        """Builds the image now, and returns its `ImageInfo`.
 
-        `rebuild` runs every step and pull anew. `limits` and `wall` are for each step's room.
+        Args:
+            name: A name to store it under, for `Room(image=name)`. An image with no name lasts
+                until the next `prune`.
+            rebuild: Whether to run every step and pull every base image again.
+            limits: What each step may use. The defaults include 4 GiB of memory and an hour.
+            wall: The wall behind which the steps run.
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+
+        Raises:
+            ImageError: A step failed, or a base image cannot be had.
         """
         if name is not None:
             model.check_image_name(checked("image name", name, str))
@@ -303,18 +356,33 @@ class Image:
 
     @staticmethod
     def stored(*, client: object = None) -> list[ImageInfo]:
-        """Lists the images that have a name."""
+        """Returns the stored images that have a name.
+
+        Args:
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+        """
         return call_now(client, ops.ListImages())
 
     @staticmethod
     def remove(image: str, *, client: object = None) -> None:
-        """Removes an image by name or id.
+        """Removes a stored image. Rooms and snapshots that were made from it keep working.
 
-        Rooms and snapshots that were made from it keep working.
+        Args:
+            image: The image's name or id.
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
         """
         call_now(client, ops.RemoveImage(image=image))
 
     @staticmethod
     def prune(*, client: object = None) -> ops.Pruned:
-        """Removes cached steps and pulls, images with no name, and unused package layers."""
+        """Removes cached steps and pulls, images with no name, and unused package layers.
+
+        It returns a `Pruned`, which counts what was removed.
+
+        Args:
+            client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`,
+                or else this process.
+        """
         return call_now(client, ops.PruneImages())

@@ -27,9 +27,16 @@ def _context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
 
 
 class Client:
-    """A connection to a server. It connects on first use, and again after a drop.
+    """A connection to a Sandroom server, which `connect` returns. Pass it as `client=`.
 
-    It is safe across threads and event loops.
+    It connects on first use, and again after the connection drops. Threads and event loops can
+    share it. Use it in a `with` block, or call `close`.
+
+    Args:
+        url, token, ca_file: As for `connect`, but with no defaults from the environment.
+
+    Attributes:
+        url: The server's URL.
     """
 
     def __init__(
@@ -77,21 +84,29 @@ class Client:
         self.close()
 
     def rooms(self) -> list[RoomInfo]:
-        """Returns the tenant's open rooms. `Room.connect(id, client=...)` gives a handle on one."""
+        """Returns the tenant's open rooms. `Room.connect` gives a handle on one."""
         return finish(self._link.sync.call(ops.ListRooms()))
 
     def usage(
         self, *, since: float = 0, until: float = 1e12, by: Period = "total"
     ) -> list[UsageRow]:
-        """Returns the tenant's metered usage between two Unix times, in rows of the period `by`."""
+        """Returns what the tenant's rooms have used, as a `UsageRow` for each wall and period.
+
+        Args:
+            since, until: The Unix times between which to count.
+            by: The length of each row's period.
+        """
         return finish(self._link.sync.call(log_ops.ListUsage(since=since, until=until, by=by)))
 
     def storage(self) -> StorageUsage:
-        """Returns what the tenant stores now, by kind, and its quota."""
+        """Returns what the tenant stores now, and its quota, as a `StorageUsage`."""
         return finish(self._link.sync.call(log_ops.ListStorage()))[0]
 
     def close(self) -> None:
-        """Stops the calls that are under way. Rooms go on until they are closed, or expire."""
+        """Closes the connection, and stops the calls that are under way.
+
+        Rooms stay open on the server until they are closed, or their lifetime or lease ends.
+        """
         with self._lock:
             remote = self._remotes.pop(os.getpid(), None)
         atexit.unregister(self.close)
@@ -105,7 +120,18 @@ def connect(
     *,
     ca_file: str | os.PathLike[str] | None = None,
 ) -> Client:
-    """Returns a client for a server, by default that of SANDROOM_URL and SANDROOM_TOKEN."""
+    """Returns a `Client` for a server. Nothing is sent until its first use.
+
+    Args:
+        url: The server's URL, such as `"http://127.0.0.1:8700"`. The default is `SANDROOM_URL`.
+        token: A token from `sandroom token create`. The default is `SANDROOM_TOKEN`.
+        ca_file: A PEM file of the certificate authorities to trust for HTTPS. The default is
+            `SANDROOM_CA_FILE`, or else the system's.
+
+    Raises:
+        InvalidRequestError: The URL is missing or malformed.
+        UnauthorizedError: There is no token.
+    """
     return Client(
         url or os.environ.get("SANDROOM_URL", ""),
         token or os.environ.get("SANDROOM_TOKEN", ""),

@@ -59,7 +59,11 @@ def call_now(client: object, op: Operation[R]) -> R:
 
 
 def shutdown() -> None:
-    """Closes every room and stops the engine. The next call starts one with fresh settings."""
+    """Closes this process's rooms, except for kept ones, and stops Sandroom's background work.
+
+    It runs by itself when the program exits. Sandroom can be used again afterwards, and then reads
+    its `SANDROOM_*` settings afresh. Rooms on a server stay open.
+    """
     while _clients:
         _, client = _clients.popitem()
         client.close()
