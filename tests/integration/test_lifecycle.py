@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import sandroom
 from sandroom import AsyncRoom, Limits, Room
 from sandroom.protocol import frames
 from sandroom.sdk.transport.embedded import embedded
+from sandroom.store.runs import is_finished
 
 
 def cgroups_of(home):
@@ -51,7 +53,8 @@ def test_many_rooms_leave_nothing(restart, home):
     folders = cgroups_of(home)
     assert not [child for folder in folders for child in Path(folder).iterdir() if child.is_dir()]
     sandroom.shutdown()
-    assert not any(map(os.path.exists, folders)) and not os.listdir(f"{home}/runs")
+    assert not any(map(os.path.exists, folders))
+    assert all(re.match("journal-|finished", path.name) for path in Path(home).glob("runs/*/*"))
 
 
 @pytest.mark.parametrize("wall", ["container", "isolate", "gvisor"])
@@ -107,13 +110,14 @@ time.sleep(60)"""
         eventually(lambda: len(host_processes(seconds)) == 4)
         print(file=host.stdin, flush=True)
         room_id = host.stdout.readline().strip()
-        folders, runs = cgroups_of(home), os.listdir(f"{home}/runs")
+        folders = cgroups_of(home)
+        runs = [run for run in Path(home).glob("runs/*") if not is_finished(run)]
         host.kill()
     eventually(lambda: not host_processes(seconds))
     assert all(map(os.path.exists, folders))
     Room().close()
     assert not any(map(os.path.exists, folders))
-    assert runs and not set(runs) & set(os.listdir(f"{home}/runs"))
+    assert runs and not any(run.exists() for run in runs)
     assert home not in Path("/proc/self/mountinfo").read_text()
     assert sandroom.events(room=room_id)[-1].type == "room.lost"
 

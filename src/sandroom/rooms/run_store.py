@@ -19,7 +19,7 @@ from sandroom.linux.cgroups import remove_recorded
 from sandroom.storage import space
 from sandroom.storage.cache import sweep_partial
 from sandroom.store.journal import FULL_DISK, Journal
-from sandroom.store.runs import Run, dead_runs
+from sandroom.store.runs import Run, are_overdue, claimed, dead_runs, finished_runs
 
 if TYPE_CHECKING:
     from sandroom.api.operations.logs import ListClosedRooms, ListEvents
@@ -133,6 +133,18 @@ class RunStore:
                 self._clear_blob_store()
         self._sweep_is_pending = not store_works
 
+    def _store_finished_runs(self) -> None:
+        if self._settings.store:
+            return
+        with (
+            logging_failure("Storing the audit journals of finished runs"),
+            claimed(finished_runs(self._runs)) as folders,
+        ):
+            if folders:
+                self._database.ingest_together(folders, have_ended=True)
+            for folder in folders:
+                shutil.rmtree(folder)
+
     def _has_space(self) -> bool:
         return not space.is_full(self._settings.home) and (self._has_swept or self._start_run())
 
@@ -165,6 +177,7 @@ class RunStore:
     def read(self, ask: Callable[["AuditDatabase"], T]) -> T:
         """Brings the store up to date with the journals, and runs the query. It blocks."""
         self._sweep()
+        self._store_finished_runs()
         self._database.catch_up()
         return ask(self._database)
 
@@ -207,10 +220,25 @@ class RunStore:
 
         return await self._search(search.closed_rooms, tenant, op)
 
+    def _leave_journal(self) -> bool:
+        """Finishes the run without opening SQLite, if it can. A later reader takes the journal in.
+
+        That saves a short program a twentieth of its time. A store on another machine gets its
+        events now, since its readers cannot reach this folder.
+        """
+        if self._settings.store or "sql" in vars(self) or are_overdue(finished_runs(self._runs)):
+            return False
+        with suppress(OSError):  # `_clear` tries again, and reports it
+            if remove_recorded(self.run.folder):
+                self.run.finish()
+                return True
+        return False
+
     def close(self) -> None:
         if self._pruning_timer:
             self._pruning_timer.cancel()
         self.journal.close()
-        if self.run.folder.exists():  # SANDROOM_HOME may be gone
+        if self.run.folder.exists() and not self._leave_journal():  # SANDROOM_HOME may be gone
             self._clear(self.run.folder)
+            self._store_finished_runs()
         self.run.release()

@@ -14,6 +14,7 @@ from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.results import Action, Event
 from sandroom.linux.staging import sync
 from sandroom.store import journal, retention, usage
+from sandroom.store.runs import is_finished
 from sandroom.store.sql import Sql, Transaction, where
 
 _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
@@ -201,12 +202,13 @@ class AuditDatabase:
         runs = [ended_run] if ended_run else sorted(self._runs.glob("[!.]*"))
         if self._is_shared:
             for run in runs:
-                self.flush(run, has_ended=bool(ended_run))
+                if not is_finished(run):  # whose events belong in this home's SQLite
+                    self.flush(run, has_ended=bool(ended_run))
         else:
-            self._catch_up_in_one_transaction(runs, ended_run)
-            self.prune()
+            self.ingest_together(runs, have_ended=bool(ended_run))
 
-    def _catch_up_in_one_transaction(self, runs: Sequence[Path], ended_run: Path | None) -> None:
+    def ingest_together(self, runs: Sequence[Path], *, have_ended: bool) -> None:
+        """Ingests the runs' journals in one transaction. It is not for a store that nodes share."""
         finished: list[Path] = []
         with self._transaction() as sql:
             for (name,) in sql.execute("SELECT journal FROM journal_offsets").fetchall():
@@ -216,12 +218,13 @@ class AuditDatabase:
                 paths = sorted(run.glob(journal.PATTERN))
                 for path in paths:
                     _ingest(sql, path)
-                finished += paths if ended_run else paths[:-1]
-            if ended_run:
-                end_run(sql, ended_run.name)
+                finished += paths if have_ended else paths[:-1]
+                if have_ended:
+                    end_run(sql, run.name)
         for path in finished:
             with suppress(PermissionError):  # Windows keeps it while another process reads it
                 path.unlink(missing_ok=True)
+        self.prune()
 
     def actions(
         self, since: float = 0, until: float = 1e12, first: int = 2**62, **equal: object

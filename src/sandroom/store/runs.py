@@ -1,10 +1,24 @@
-"""A folder for each process that uses Sandroom, locked for as long as that process lives."""
+"""A folder for each process that uses Sandroom, locked for as long as that process lives.
 
+A run is finished if its process cleaned up after itself, and left only its journals. One whose
+folder is unlocked without that is dead, and another process cleans up after it.
+"""
+
+import math
 import os
-from collections.abc import Iterator
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sandroom.linux import locks
+from sandroom.linux.staging import sync
+from sandroom.store import journal
+
+MOST_WAITING = 32  # finished runs
+_LONGEST_WAIT = 3600  # seconds
+_FINISHED = "finished"  # an empty file
 
 
 class Run:
@@ -29,20 +43,60 @@ class Run:
                 raise
             self._lock = lock
 
+    def finish(self) -> None:
+        """Removes all but the journals, and blocks until those would survive a power cut."""
+        journals = set(self.folder.glob(journal.PATTERN))
+        if not journals:
+            return shutil.rmtree(self.folder)
+        for path in (*journals, self.folder, self.folder.parent):
+            sync(path)
+        for path in set(self.folder.iterdir()) - journals:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        (self.folder / _FINISHED).touch()
+
     def release(self) -> None:
         if self._lock is not None:
             locks.close(self._lock)
 
 
+def is_finished(folder: Path) -> bool:
+    return os.path.exists(folder / _FINISHED)
+
+
+def finished_runs(runs: Path) -> list[Path]:
+    """Lists the folders in which only journals are left, for the store to take in."""
+    return list(filter(is_finished, runs.glob("[!.]*")))
+
+
+def are_overdue(finished: Sequence[Path]) -> bool:
+    """Whether so many journals wait, or for so long, that the store should take them in unasked.
+
+    Every start lists them, and old events are deleted only while the store is open.
+    """
+    with suppress(FileNotFoundError):  # another process is taking them in
+        oldest = min((folder.stat().st_mtime for folder in finished), default=math.inf)
+        return len(finished) >= MOST_WAITING or oldest < time.time() - _LONGEST_WAIT
+    return False
+
+
+@contextmanager
+def claimed(folders: Iterable[Path]) -> Iterator[list[Path]]:
+    """Locks, and yields, those of the folders that no other process holds."""
+    with ExitStack() as held:
+        free = []
+        for folder in folders:
+            with suppress(OSError):
+                if locks.try_lock(held.enter_context(locks.opened(folder))) and folder.is_dir():
+                    free.append(folder)
+        yield free
+
+
 def dead_runs(runs: Path) -> Iterator[Path]:
-    """Yields the folders of dead processes. Each is locked while the caller cleans it up."""
+    """Yields the folders of processes that died. Each is locked while the caller cleans it up."""
     for folder in sorted(runs.glob("[!.]*")):
-        try:
-            lock = locks.open(folder)
-        except OSError:
-            continue
-        try:
-            if locks.try_lock(lock) and folder.is_dir():
-                yield folder
-        finally:
-            locks.close(lock)
+        if not is_finished(folder):
+            with claimed([folder]) as free:
+                yield from free
