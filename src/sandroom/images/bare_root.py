@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import os
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from sandroom.linux.programs import (
     R_SOURCES,
     guest_file,
 )
-from sandroom.storage import cache
+from sandroom.storage import cache, ctimes
 
 ROOMD = f"{PRIVATE_FOLDER}/roomd"
 SUDO = f"{PRIVATE_FOLDER}/sudo"
@@ -30,13 +31,26 @@ UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 _PROGRAMS = {"roomd": ROOMD, "sudo": SUDO, "ssh": GIT_SSH}
 
 
+def _files_in(top: Path, suffix: str = "") -> list[str]:
+    """Every start runs this, and pathlib would take twice as long."""
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
+    return sorted(path for path in paths if path.endswith(suffix))
+
+
+def _hash_of(path: Path | str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return hashlib.sha256(file.readall()).digest()
+
+
 @functools.cache
 def sources_digest() -> str:
     """Sums up the files that `provision` depends on, for cache keys."""
-    paths = [*map(guest_file, (*_PROGRAMS, "reseed.node")), *NODE_BUNDLES, Path(__file__)]
-    paths += sorted([*NODE_SOURCES.iterdir(), *R_SOURCES.iterdir()], key=str)
-    paths += sorted(PYTHON_SOURCES.rglob("*.py"), key=str)
-    return cache.digest([hashlib.sha256(path.read_bytes()).digest() for path in paths])
+    files: list[Path | str] = [
+        *map(guest_file, (*_PROGRAMS, "reseed.node")),
+    ]
+    files += [*NODE_BUNDLES, __file__]
+    files += [*_files_in(NODE_SOURCES), *_files_in(R_SOURCES), *_files_in(PYTHON_SOURCES, ".py")]
+    return cache.digest([*map(_hash_of, files)])
 
 
 def provision(root: Path) -> None:
@@ -65,6 +79,6 @@ async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
         cache.chown_tree(root, owner)
 
     key = cache.digest(owner, sources_digest())
-    return await cache.build_once(
+    return await ctimes.build_once(
         settings.folder("roots") / f"bare-{key}", lambda root: asyncio.to_thread(build, root)
     )

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from sandroom.api.errors import WallUnavailableError
 from sandroom.api.settings import Settings
-from sandroom.images.tools import conda
-from sandroom.storage.cache import build_once
+from sandroom.storage.ctimes import build_once
 
 PINNED = "0.11.1"
 _OLDEST = (0, 11)  # the first with overlays
@@ -40,6 +39,8 @@ async def find_bubblewrap(settings: Settings) -> Path:
     prefix = settings.folder("tools") / f"bubblewrap-{PINNED}"
 
     async def install(partial: Path) -> None:
+        from sandroom.images.tools import conda
+
         if settings.offline:
             raise WallUnavailableError(
                 f"{problem}, and SANDROOM_OFFLINE forbids a download.",

@@ -162,7 +162,6 @@ class ContainerDriver:
         host: plan.Host,
         user_namespace: int,
         parent: cgroups.Cgroup,
-        run_folder: Path,
     ) -> None:
         self.python = host.root.python
         self.guarantees = _guarantees(host, parent)
@@ -174,7 +173,6 @@ class ContainerDriver:
         self._parent = parent
         self.memory_cgroup = parent.locations.get("memory")  # above all of its containers
         self._shared_cgroup = None if self.memory_cgroup else cgroups.own_memory_cgroup()
-        self._run_folder = run_folder
         self._machines: dict[tuple[int, ...], Path] = {}
         self._numbers = itertools.count(1)
         self._mounts = MountOpener(host.launcher, host.ids)
@@ -220,7 +218,7 @@ class ContainerDriver:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         cores = tuple(sorted(os.sched_getaffinity(os.getpid())))
         host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.locations), cores)
-        return cls(settings, host, namespace, parent, run_folder)
+        return cls(settings, host, namespace, parent)
 
     def environment(self, config: LaunchConfig) -> Mapping[str, str]:
         return plan.environment(config)
@@ -289,11 +287,9 @@ class ContainerDriver:
         if config.processes and "pids" in cgroup.locations:
             cgroup.limit_processes(config.processes + helpers)
 
-    def _machine(self, cores: tuple[int, ...]) -> Path:
+    async def _machine(self, cores: tuple[int, ...]) -> Path:
         if cores not in self._machines:
-            folder = self._run_folder / f"machine-{next(self._numbers)}"
-            machine.write_shared_files(folder, cores)
-            self._machines[cores] = folder
+            self._machines[cores] = await machine.shared_files(self._settings, cores)
         return self._machines[cores]
 
     async def start_jail(
@@ -348,7 +344,7 @@ class ContainerDriver:
             paths = self.host.paths(config) + ([self.host.root.folder, *jail.paths] if jail else [])
             is_runsc = bool(jail and jail.makes_namespaces)
             cores = jail.cores if jail else self.host.cores_of(config)
-            has_machine = cores and not config.packer_folder
+            shown = await self._machine(cores) if cores and not config.packer_folder else None
             memory = cgroup.locations.get("memory")
             with ExitStack() as opened:
                 seccomp = opened.enter_context(memory_file("seccomp"))
@@ -366,7 +362,7 @@ class ContainerDriver:
                     under.instance.container.pidfd if under else None,
                     open_disk(disk, opened) if disk else None,
                     not disk or disk.is_empty,
-                    open_source(self._machine(cores), opened) if has_machine else None,
+                    open_source(shown, opened) if shown else None,
                     f"{memory.folder}/memory.stat" if memory else os.devnull,
                     volumes.open(opened) if volumes else {},
                     open_usr(opened) if config.system_layer else None,

@@ -1,7 +1,7 @@
 """The files that show a room as a machine of its own size: /sys, and two files of /proc.
 
 All are generated, so they hold nothing of the host's but its kind of processor. Those that depend
-only on the cores are written once, and shared. Each room has its limits in a small tmpfs, where
+only on the cores are cached in the home. Each room has its limits in a small tmpfs, where
 guest/roomd/machine.c keeps the usage up to date.
 """
 
@@ -9,7 +9,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandroom.api.settings import Settings
 from sandroom.linux.host import machine_memory
+from sandroom.storage import cache, ctimes
 from sandroom.walls.driver import LaunchConfig
 
 CPU_PERIOD = 100_000  # microseconds
@@ -22,6 +24,7 @@ _LOOPBACK = {
     "type": 772,
 }
 _LIVE = ("meminfo", "cgroup/memory.current", "cgroup/memory.stat")  # in roomd's order
+_MEASURED = ("cpu mhz", "bogomips")  # lines of cpuinfo that differ from one reading to the next
 
 
 def cpu_list(cores: Sequence[int]) -> str:
@@ -55,8 +58,8 @@ def _sys_files(cores: Sequence[int], possible: int) -> dict[str, object]:
     return files | {f"class/net/lo/{name}": value for name, value in _LOOPBACK.items()}
 
 
-def write_shared_files(folder: Path, cores: Sequence[int]) -> None:
-    """Makes `folder`, with `sys` and `cpuinfo` in it.
+async def shared_files(settings: Settings, cores: Sequence[int]) -> Path:
+    """Returns a cached folder with `sys` and `cpuinfo` in it.
 
     A thread may run on any core of the host, and programs index arrays by its number. So all of
     those stay possible, as on a machine that has some of its cores offline.
@@ -66,7 +69,18 @@ def write_shared_files(folder: Path, cores: Sequence[int]) -> None:
     processors = Path("/proc/cpuinfo").read_text().split("\n\n")
     files["cpuinfo"] = "".join(f"{text}\n\n" for text in processors[: len(cores)])
     empty = ["sys/fs", *(f"sys/devices/system/cpu/cpu{core}" for core in range(possible))]
-    for name in {*empty, *map(os.path.dirname, files)}:
+
+    async def build(folder: Path) -> None:
+        _write(folder, files, empty)
+
+    lines = files["cpuinfo"].lower().splitlines()
+    lasting = [line for line in lines if not line.startswith(_MEASURED)]
+    key = cache.digest(empty, {**files, "cpuinfo": lasting})
+    return await ctimes.build_once(settings.folder("roots") / f"machine-{key}", build)
+
+
+def _write(folder: Path, files: dict[str, str], empty_folders: list[str]) -> None:
+    for name in {*empty_folders, *map(os.path.dirname, files)}:
         os.makedirs(folder / name, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_text(text)
