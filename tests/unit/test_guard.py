@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import PROJECT, git, must
 
-from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.guards.path_rules import rules_for
 from sandroom.cli.wrap.outer_repository import outer_repository
 from sandroom.guards.git_folders import repository_at, tracked_files
 from sandroom.guards.git_hooks import pin_common_folder

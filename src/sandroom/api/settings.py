@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-import platformdirs
 
 from sandroom.api.errors import InvalidRequestError, WallUnavailableError
 from sandroom.api.units import parse_size
+
+
+def _default_home() -> str:
+    import platformdirs
+
+    return platformdirs.user_data_dir("sandroom")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,7 +66,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        values = {"home": platformdirs.user_data_dir("sandroom")}
+        values = {"home": os.environ.get("SANDROOM_HOME") or _default_home()}
         for name in cls.__struct_fields__:
             variable = f"SANDROOM_{name.upper()}"
             if value := os.environ.get(variable):

@@ -1,17 +1,14 @@
 """The `sandroom` command. Each subcommand's module is imported only when it is needed."""
 
-import atexit
-import gc
 import os
-import pkgutil
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from importlib import import_module
 
 import click
 
 from sandroom.api.errors import SandroomError
+from sandroom.cli import own_process
 
 # Each subcommand, with its module in `commands` and its function.
 _COMMANDS = {
@@ -55,17 +52,6 @@ _NEED_LINUX = {
 }
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Modules live until the end, so the collector need not walk them, now or later."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def _stand_in(name: str) -> click.Command:
     """Returns a command that takes any arguments, and says what to do instead."""
     from sandroom.api.settings import need_linux
@@ -87,8 +73,11 @@ class _LazyGroup(click.Group):
             return None
         if sys.platform != "linux" and cmd_name in _NEED_LINUX:
             return _stand_in(cmd_name)
-        with _importing():
-            command: click.Command = pkgutil.resolve_name(f"{__name__}.commands.{location}")
+        module, _, function = location.partition(":")
+        with own_process.importing():
+            command: click.Command = getattr(
+                import_module(f"{__name__}.commands.{module}"), function
+            )
         return command
 
 
@@ -107,27 +96,31 @@ def sandroom(verbose: bool) -> None:
     start_logging(verbose=verbose)
 
 
+def invoke() -> int:
+    """Runs the subcommand that `sys.argv` names, and returns its exit code."""
+    with own_process.importing():
+        from sandroom.cli.console import FAILED, tell
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+    try:
+        return sandroom(prog_name="sandroom", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+    except SandroomError as error:
+        tell(error)
+    except click.Abort:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except OSError as error:
+        tell(error)
+    return FAILED
+
+
 def main() -> None:
     # Fill any closed standard stream, or one of our own descriptors would get its number.
     null = os.open(os.devnull, os.O_RDWR)
     while null < 3:
         null = os.open(os.devnull, os.O_RDWR)
     os.close(null)
-    with _importing():
-        from sandroom.cli.console import FAILED, tell
-    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
-    atexit.register(gc.freeze)  # so that Python does not walk every object as it exits
-    try:
-        sys.exit(sandroom(prog_name="sandroom", standalone_mode=False))
-    except click.ClickException as error:
-        error.show()
-    except SandroomError as error:
-        tell(error)
-    except click.Abort:
-        sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        sys.exit(141)
-    except OSError as error:
-        tell(error)
-    sys.exit(FAILED)
+    own_process.run_and_exit(invoke)

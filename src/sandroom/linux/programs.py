@@ -1,9 +1,10 @@
 """The programs that the build hook made from guest/."""
 
 import hashlib
-import json
 import platform
 from pathlib import Path
+
+import msgspec
 
 from sandroom.api.errors import WallUnavailableError
 
@@ -30,5 +31,4 @@ def digest_of(*names: str) -> str:
 
 
 def syscall_numbers() -> dict[str, int]:
-    numbers: dict[str, int] = json.loads(guest_file("syscalls.json").read_bytes())
-    return numbers
+    return msgspec.json.decode(guest_file("syscalls.json").read_bytes(), type=dict[str, int])

@@ -5,7 +5,6 @@ import os
 import shutil
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
@@ -165,6 +164,8 @@ def _open(opened: ExitStack, path: str, mode: int) -> BinaryIO:
 @contextmanager
 def _overwritten(path: str) -> Iterator[BinaryIO]:
     """Yields a temporary file that is copied into `path`, which a rename must not replace."""
+    import tempfile
+
     with tempfile.TemporaryFile() as file:
         yield file
         _overwrite(file, path)

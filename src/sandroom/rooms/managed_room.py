@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ConflictError, SandroomError, UnavailableError
-from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.tenants import TenantPolicy
 from sandroom.rooms.identity import Reporting, RoomIdentity
 from sandroom.rooms.lifecycle import Event, Phase
@@ -20,6 +19,7 @@ from sandroom.rooms.record import RoomRecord
 from sandroom.walls.driver import Instance
 
 if TYPE_CHECKING:
+    from sandroom.api.operations.contexts import ContextInfo
     from sandroom.rooms.doors.ports import Ports
 
 
@@ -34,7 +34,7 @@ class Stored(Protocol):
     """What a room has under SANDROOM_HOME, while it sleeps on disk or because it is kept."""
 
     @property
-    def contexts(self) -> list[ContextInfo]:
+    def contexts(self) -> "list[ContextInfo]":
         """The named interpreters that the room had."""
 
     @property

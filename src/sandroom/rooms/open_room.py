@@ -10,9 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from sandroom.api.images import HOST, Contents
-from sandroom.rooms.features.contexts import Contexts
 from sandroom.rooms.features.processes import Processes
-from sandroom.rooms.features.watches import Watches
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.room import LiveRoom
 from sandroom.storage.cache import image_id
@@ -21,7 +19,9 @@ if TYPE_CHECKING:
     from sandroom.rooms.doors.network import NetworkDoor
     from sandroom.rooms.doors.proxy import ProxyDoor
     from sandroom.rooms.features.changes.tracker import Changes
+    from sandroom.rooms.features.contexts import Contexts
     from sandroom.rooms.features.isolate_watches import IsolateWatches
+    from sandroom.rooms.features.watches import Watches
 
 
 class Workload(Protocol):
@@ -59,7 +59,9 @@ class OpenLinuxRoom(OpenRoom):
     room: LinuxRoom
 
     @cached_property
-    def contexts(self) -> Contexts:
+    def contexts(self) -> "Contexts":
+        from sandroom.rooms.features.contexts import Contexts
+
         return Contexts(self.room)
 
     @cached_property
@@ -67,7 +69,9 @@ class OpenLinuxRoom(OpenRoom):
         return Processes(self.room)
 
     @cached_property
-    def watches(self) -> Watches:
+    def watches(self) -> "Watches":
+        from sandroom.rooms.features.watches import Watches
+
         return Watches(self.room)
 
     @cached_property

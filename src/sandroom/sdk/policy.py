@@ -28,6 +28,8 @@ from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.policy_secrets import CredentialReader, Credentials, error_location
 from sandroom.sdk.profiles import named_profile
 
+imported_functions: set[str] = set()  # by any policy in this process
+
 
 class _File(Struct):
     """The top-level keys of a policy file."""
@@ -277,6 +279,7 @@ class Policy(Struct):
 
         if self.inert:
             return entry.of(lambda *_, **__: None)
+        imported_functions.add(entry.call)
         try:
             function = pkgutil.resolve_name(entry.call)
         except (ImportError, AttributeError, ValueError) as error:

@@ -1,6 +1,5 @@
 """A policy's secrets, and its endpoints: the servers whose URLs the host's variables can choose."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -69,6 +68,8 @@ class _Fallback(Struct):
         if path.suffix == ".toml":
             with reading_toml(path) as table:
                 return table
+        import json
+
         try:
             return json.loads(read_text(path).strip() or "{}")
         except (ValueError, RecursionError) as error:

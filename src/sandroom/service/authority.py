@@ -5,12 +5,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from sandroom.api.errors import ForbiddenError, InvalidRequestError
-from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.specs import PRIVATE_FOLDER, RoomSpec
 from sandroom.api.tenants import OPERATOR, TenantPolicy
-from sandroom.images.package_layers import is_local
 from sandroom.service.handler import Caller
 
 Op = TypeVar("Op", bound=Operation[Any])
@@ -22,6 +20,8 @@ def need_scope(caller: Caller, scope: str) -> None:
 
 
 def _check_spec(caller: Caller, policy: TenantPolicy, spec: RoomSpec) -> None:
+    from sandroom.images.package_layers import is_local
+
     if spec.network or spec.secrets or spec.mounts or spec.functions:
         need_scope(caller, "doors")
     if spec.databases:
@@ -74,7 +74,7 @@ def authorised(caller: Caller, op: Op) -> Op:
         return op
     if isinstance(spec, RoomSpec):
         _check_spec(caller, policy, spec)
-    if isinstance(op, log_ops.ListUsage | log_ops.ListStorage) and op.all_tenants:
+    if getattr(op, "all_tenants", False):
         need_scope(caller, OPERATOR)
     if isinstance(op, ops.SetNetwork):
         policy.check_network(op.network)

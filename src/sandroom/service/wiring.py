@@ -227,7 +227,11 @@ class Wiring:
             case "transfers":
                 from sandroom.service.handlers import batches
 
-                return handlers_in(batches, on_room)
+                return handlers_in(batches)
+            case "contexts":
+                from sandroom.service.handlers import contexts
+
+                return handlers_in(contexts)
             case "functions":
                 from sandroom.service.handlers import functions
 

@@ -41,15 +41,14 @@ def command(*arguments, status=0):
         try:
             for fd in saved:
                 os.dup2(output.fileno(), fd)
-            with raises(SystemExit) as ended:
-                cli.main()
+            exit_code = cli.invoke()
         finally:
             sys.stdout.flush()
             for fd, copy in saved.items():
                 os.dup2(copy, fd)
         output.seek(0)
         printed = output.read().decode(errors="replace")
-    assert (ended[0].code or 0) == status, (arguments, printed)
+    assert exit_code == status, (arguments, printed)
     return printed
 
 

@@ -14,11 +14,11 @@ from sandroom.api.results import FileInfo
 from sandroom.api.specs import WORKSPACE
 from sandroom.cli.console import some_of, tell
 from sandroom.cli.flags import F, with_flags
-from sandroom.cli.running import javascript
 from sandroom.cli.running.attach import attach, follow, on_a_terminal
 from sandroom.cli.running.options import (
     PASS_THROUGH,
     existing_room_flag,
+    isolate_flags,
     policy_from,
     room_flags,
     room_for,
@@ -151,7 +151,7 @@ def _follow_entrypoint(flags: dict[str, Any]) -> int:
     multiple=True,
     help="Install the Python packages that this requirements file lists.",
 )
-@javascript.flags
+@isolate_flags
 @click.argument("script", metavar="FILE")
 @click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
@@ -163,6 +163,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
     The room also gets the source files beside the script that it imports, and the packages of its
     PEP 723 block. JavaScript and TypeScript run in an isolate, or on Node with --wall container.
     """
+    from sandroom.cli.running import javascript
     from sandroom.cli.running.script import Script
 
     path, policy = Path(script), policy_from(flags)

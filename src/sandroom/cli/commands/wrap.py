@@ -14,7 +14,7 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Network
 from sandroom.cli.console import tell
-from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.guards.path_rules import rules_for
 from sandroom.cli.running.attach import attach, on_a_terminal
 from sandroom.cli.running.options import PASS_THROUGH, add_flags, open_room, room_flags
 from sandroom.cli.wrap import COMMAND_LABEL, PROJECT_LABEL, REVIEW_LABEL

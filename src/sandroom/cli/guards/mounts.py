@@ -12,7 +12,7 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.specs import MAX_MOUNTS, Mount
 from sandroom.cli.console import tell
 from sandroom.cli.guards.masks import Masks
-from sandroom.cli.guards.path_flags import rules_for, tell_paths
+from sandroom.cli.guards.path_rules import rules_for, tell_paths
 from sandroom.guards.guard import Guard
 from sandroom.guards.search_paths import distrust, installation_in
 from sandroom.sdk.host_paths import host_errors

@@ -7,11 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import click
-
 from sandroom.api.errors import InvalidRequestError
 from sandroom.cli.console import tell
-from sandroom.cli.flags import F, with_flags
 from sandroom.cli.running.attach import report, write_all
 from sandroom.cli.running.imports import JAVASCRIPT, TYPESCRIPT
 from sandroom.sdk.handles.room import Room
@@ -19,27 +16,6 @@ from sandroom.sdk.policy import Policy
 from sandroom.walls.catalog import WALLS, wall_for_language
 
 _AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {} };"
-
-
-def flags(command: F) -> F:
-    return with_flags(
-        command,
-        click.option(
-            "--module",
-            metavar="[NAME=]PATH",
-            multiple=True,
-            help="Let code in an isolate import this file, or this package's folder.",
-        ),
-        click.option(
-            "--seed", help="Seed an isolate's random numbers, so that each run gets the same ones."
-        ),
-        click.option(
-            "--clock",
-            metavar="TIME",
-            help="Start an isolate's clock at this time, such as 2030-01-01T00:00Z. With "
-            '"real", it follows the host\'s clock.',
-        ),
-    )
 
 
 def _modules(text: str, script: Path) -> dict[str, Path]:

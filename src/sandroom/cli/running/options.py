@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.specs import Mount, Network, Secret
+from sandroom.cli import own_process
 from sandroom.cli.console import tell
 from sandroom.cli.flags import F, limit_flags, name_and_value, storage_flag, with_flags
 from sandroom.cli.guards.path_flags import add_path_flags, path_flags
@@ -135,6 +136,27 @@ def room_flags(command: F) -> F:
     )
 
 
+def isolate_flags(command: F) -> F:
+    return with_flags(
+        command,
+        click.option(
+            "--module",
+            metavar="[NAME=]PATH",
+            multiple=True,
+            help="Let code in an isolate import this file, or this package's folder.",
+        ),
+        click.option(
+            "--seed", help="Seed an isolate's random numbers, so that each run gets the same ones."
+        ),
+        click.option(
+            "--clock",
+            metavar="TIME",
+            help="Start an isolate's clock at this time, such as 2030-01-01T00:00Z. With "
+            '"real", it follows the host\'s clock.',
+        ),
+    )
+
+
 def _mount(text: str) -> Mount:
     parts = text.split(":")
     mode = parts.pop().lower() if len(parts) > 1 and parts[-1].lower() in _MODES else "ro"
@@ -238,7 +260,8 @@ def guarding(policy: Policy) -> AbstractContextManager[None]:
 
 def open_room(policy: Policy) -> Room:
     """Opens the policy's room, and prints the URL of each port that it exposes."""
-    room = Room(**policy.options)
+    with own_process.importing():  # the engine and the wall's driver
+        room = Room(**policy.options)
     _expose(room, policy)
     return room
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sandroom.api.results import FileInfo
 from sandroom.cli.console import plural, some_of, tell
-from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.guards.path_rules import rules_for
 from sandroom.guards.git_folders import repository_at, repository_settings, user_settings
 from sandroom.guards.git_hooks import paths_that_git_runs
 from sandroom.guards.messages import flag_for, shown_path

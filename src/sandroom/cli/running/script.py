@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.specs import WORKSPACE
 from sandroom.cli.console import some_of, tell
-from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.guards.path_rules import rules_for
 from sandroom.cli.running.imports import JAVASCRIPT, TYPESCRIPT, Imports
 from sandroom.images.bare_root import NODE_RUNNER
 from sandroom.sdk.handles.room import Room

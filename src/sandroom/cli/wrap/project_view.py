@@ -9,7 +9,7 @@ from sandroom.api.settings import Settings
 from sandroom.api.specs import WORKSPACE, Mount
 from sandroom.cli.console import tell
 from sandroom.cli.guards.mounts import GuardedMounts
-from sandroom.cli.guards.path_flags import tell_paths
+from sandroom.cli.guards.path_rules import tell_paths
 from sandroom.cli.wrap.home import INSTALLS, prepare_home, tell_lost_installs
 from sandroom.cli.wrap.outer_repository import outer_repository
 from sandroom.cli.wrap.persistence import Persistence

@@ -11,7 +11,6 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from sandroom.api.capture import STREAM_NAMES, Capture
-from sandroom.api.checkpoints import SavedProcess
 from sandroom.api.errors import NotFoundError, TooLargeError, WaitTimeoutError
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
@@ -24,6 +23,7 @@ from sandroom.rooms.features.watchdog import Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
 
 if TYPE_CHECKING:
+    from sandroom.api.checkpoints import SavedProcess
     from sandroom.api.stored_rooms import SavedOutput
 
 ENTRYPOINT = "entrypoint"  # the id of the process that runs the image's ENTRYPOINT and CMD
@@ -210,7 +210,9 @@ class SpawnedProcess:
         return replace(self.info, cwd=self._op.cwd, env=self._op.env)
 
     @property
-    def saved_state(self) -> SavedProcess:
+    def saved_state(self) -> "SavedProcess":
+        from sandroom.api.checkpoints import SavedProcess
+
         op, stream = self._op, self.stream
         return SavedProcess(
             id=self.id,
@@ -330,7 +332,7 @@ class Processes:
         self._known[process.id] = process
         return process.info
 
-    def saved_state(self) -> list[SavedProcess]:
+    def saved_state(self) -> "list[SavedProcess]":
         running = [process for process in self._known.values() if not process.stream.ended]
         if self._room.is_being_stored:
             secrets = self._room.unsavable_values
@@ -341,7 +343,7 @@ class Processes:
         for process_id in outputs.keys() & self._known.keys():
             self._known[process_id].output.prepend(outputs[process_id])
 
-    def adopt(self, process: SavedProcess, stream: Stream) -> None:
+    def adopt(self, process: "SavedProcess", stream: Stream) -> None:
         """Takes over a restored process. Its output and its timeout begin anew."""
         op = ops.Spawn(
             room=self._room.id,

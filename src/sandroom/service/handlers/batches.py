@@ -1,4 +1,4 @@
-"""Handlers for batches of files. Each file has the audit event that a call of its own has."""
+"""Handlers for transfers. Each file of a batch has the audit event that a call of its own has."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,8 +7,15 @@ from typing import Any
 from sandroom.api.audit import Audit
 from sandroom.api.errors import FileError
 from sandroom.api.operations import rooms as ops
-from sandroom.api.operations.transfers import BatchEntry, FileContents, ReadFiles, WriteFiles
+from sandroom.api.operations.transfers import (
+    BatchEntry,
+    CancelTransfer,
+    FileContents,
+    ReadFiles,
+    WriteFiles,
+)
 from sandroom.api.slices import in_slices
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.service.handler import handles
 
@@ -99,3 +106,9 @@ async def read_files(opened: OpenRoom, op: ReadFiles) -> FileContents:
             contents = await _read_in_isolate(opened, op)
     audit.record_end("file.read.done", bytes=len(contents.data))
     return contents
+
+
+@handles(CancelTransfer, on_room=True)
+async def cancel_transfer(room: ManagedRoom, op: CancelTransfer) -> None:
+    if room.opened:
+        await room.opened.room.transfers.cancel(op.transfer, wait=room.state == "running")

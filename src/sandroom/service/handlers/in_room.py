@@ -2,7 +2,6 @@
 
 from sandroom.api import results
 from sandroom.api.capture import Emit
-from sandroom.api.operations import contexts
 from sandroom.api.operations import rooms as ops
 from sandroom.rooms.features import commands, files
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
@@ -19,38 +18,9 @@ async def run_cell(opened: OpenLinuxRoom, op: ops.RunCell, emit: Emit | None) ->
     return await opened.contexts.get(op.context).run(op, emit)
 
 
-@handles(contexts.ExecInShell, in_room=True, streams=True)
-async def exec_in_shell(
-    opened: OpenLinuxRoom, op: contexts.ExecInShell, emit: Emit | None
-) -> results.Cell:
-    return await opened.contexts.get(op.context).shell.run(op, emit)
-
-
 @handles(ops.InterruptCell, in_room=True)
 async def interrupt_cell(opened: OpenLinuxRoom, op: ops.InterruptCell) -> None:
     opened.contexts.get(op.context).interrupt()
-
-
-@handles(contexts.OpenContext, in_room=True)
-async def open_context(opened: OpenLinuxRoom, op: contexts.OpenContext) -> contexts.ContextInfo:
-    return await opened.contexts.open(op)
-
-
-@handles(contexts.ListContexts, in_room=True)
-async def list_contexts(
-    opened: OpenLinuxRoom, op: contexts.ListContexts
-) -> list[contexts.ContextInfo]:
-    return opened.contexts.describe()
-
-
-@handles(contexts.RestartContext, in_room=True)
-async def restart_context(opened: OpenLinuxRoom, op: contexts.RestartContext) -> None:
-    await opened.contexts.restart(op.name)
-
-
-@handles(contexts.CloseContext, in_room=True)
-async def close_context(opened: OpenLinuxRoom, op: contexts.CloseContext) -> None:
-    await opened.contexts.close(op.name)
 
 
 @handles(ops.Spawn, in_room=True)

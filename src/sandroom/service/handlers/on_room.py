@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import NotFoundError, RoomClosedError
 from sandroom.api.operations import rooms as ops
-from sandroom.api.operations import transfers
 from sandroom.api.results import ExposedPort, ProcessInfo, RoomInfo, UsageSample
 from sandroom.api.specs import MissingSecret, RoomSpec, Secret, check_secret_name
 from sandroom.api.units import parse_seconds
@@ -49,12 +48,6 @@ async def list_processes(room: ManagedRoom, op: ops.ListProcesses) -> list[Proce
     opened = await room.started()
     assert isinstance(opened, OpenLinuxRoom)
     return opened.processes.describe(detailed=op.detailed)
-
-
-@handles(transfers.CancelTransfer, on_room=True)
-async def cancel_transfer(room: ManagedRoom, op: transfers.CancelTransfer) -> None:
-    if room.opened:
-        await room.opened.room.transfers.cancel(op.transfer, wait=room.state == "running")
 
 
 @handles(ops.StopWatch, on_room=True)

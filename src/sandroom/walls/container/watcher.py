@@ -8,7 +8,6 @@ import fcntl
 import itertools
 import math
 import os
-import random
 import subprocess
 import sys
 import time
@@ -163,7 +162,8 @@ class Watcher:
         cores: set[int] = set()
         if cpus:
             allowed = list(os.sched_getaffinity(os.getpid()))
-            random.Random().shuffle(allowed)  # so that owners do not all begin with the same core
+            # Shuffled, so that owners do not all begin with the same core.
+            allowed.sort(key=lambda _: os.urandom(4))
             least_used = sorted(allowed, key=self._rooms_on_core.__getitem__)
             cores = set(least_used[: math.ceil(cpus)])
             for thread in os.listdir(f"/proc/{pid}/task"):
