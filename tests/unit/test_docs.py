@@ -1,9 +1,12 @@
-"""The manual lists every command and setting, its files load, and its links lead somewhere."""
+"""The manual agrees with the code, and its files load. scripts/docs checks its links."""
 
 import re
 import shlex
 
 import click
+import pytest
+import reference
+from reference.docstrings import Undocumented
 from support import PROJECT
 from support.manual import PAGES, blocks
 
@@ -39,22 +42,28 @@ def test_the_rate_card_example():
     assert RateCard.load(PROJECT / "examples/rates.toml").cpu_hour == 0.04
 
 
-def test_each_command_and_setting_is_listed():
-    def text(*names):
-        return "".join((PROJECT / f"docs/{name}.md").read_text() for name in names)
-
-    commands = re.findall(r"`(?:sandroom )?(\w+)", text("reference/command-line").split("\n\n")[1])
-    assert set(sandroom.list_commands(None)) <= set(commands)
-    settings = re.findall(r"`SANDROOM_(\w+)", text("guides/getting-started", "reference/walls"))
+def test_each_setting_is_listed():
+    settings = re.findall(r"`SANDROOM_(\w+)", "".join(page.read_text() for page in PAGES))
     assert {name.upper() for name in Settings.__struct_fields__} <= set(settings)
 
 
-def test_links():
-    for page in PAGES:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            target = (page.parent / file if file else page).read_text(errors="replace").lower()
-            heading = f"#-{anchor}\n"
-            assert not anchor or heading in target.replace(" ", "-"), (page.name, anchor)
+def test_the_generated_pages_are_current():
+    """Generating them also fails for any public name, argument or option with no description."""
+    pages = reference.pages()
+    stale = [path for path in pages if (PROJECT / path).read_text() != pages[path]]
+    assert not stale, "Run scripts/docs."
+
+
+@pytest.mark.parametrize(
+    ("thing", "attribute", "text", "complaint"),
+    [
+        (sandroom.params[-1], "help", None, "sandroom --verbose has no help"),
+    ],
+)
+def test_what_is_public_needs_a_description(monkeypatch, thing, attribute, text, complaint):
+    monkeypatch.setattr(thing, attribute, text and text.replace("\n", "\n    "))
+    with pytest.raises(Undocumented, match=complaint):
+        reference.pages()
 
 
 def test_the_docs_name_every_check_and_each_promise_names_one():
