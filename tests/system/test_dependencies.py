@@ -67,7 +67,8 @@ REACHED_BY = {
         "integration/test_server_rpc.py::test_a_reader_that_stalls_is_sent_no_more",
     ],
     "wasmtime": [
-        "integration/test_isolate_snapshots.py::test_copies_keep_everything_and_then_diverge"
+        "integration/test_isolate_snapshots.py::test_copies_keep_everything_and_then_diverge",
+        "unit/test_libwasmtime.py",
     ],
     "websockets": [
         "integration/test_server_rpc.py::test_streaming_and_a_terminal",

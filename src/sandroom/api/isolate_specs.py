@@ -1,5 +1,6 @@
 """The options and limits that are particular to isolates."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ _DEFAULTS = {"memory": 128 << 20, "disk": 64 << 20}
 _MAX_MEMORY = 2000 << 20  # of the 2 GiB that signed 32-bit addresses reach
 
 
+@functools.lru_cache(64)
 def isolate_quota(limits: Limits) -> Quota:
     quota = limits.resolve()
     if quota.cpus and quota.cpus < 1:

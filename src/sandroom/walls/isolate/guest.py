@@ -4,33 +4,40 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
 from contextlib import suppress
+from ctypes import byref, c_void_p
 from pathlib import Path
-
-import wasmtime
 
 from sandroom.api.errors import WallUnavailableError
 from sandroom.api.settings import Settings
 from sandroom.walls.isolate.forks import fork_safe_lock
-from sandroom.walls.isolate.machine import NATIVE_STACK, Program, ffi
+from sandroom.walls.isolate.libwasmtime import Vector, WasmtimeError, check, create, lib, take_bytes
+from sandroom.walls.isolate.machine import NATIVE_STACK, Program
 
 GUEST_FILE = Path(__file__).parents[2] / "_guest/isolate.wasm"
 _loading = fork_safe_lock()
 
 
 @functools.cache
-def _engine() -> wasmtime.Engine:
-    config = wasmtime.Config()
-    config.max_wasm_stack = NATIVE_STACK
-    config.memory_may_move = False
-    config.native_unwind_info = sys.platform == "win32"  # where wasmtime makes no engine without
-    # The guest marks its rare branches.
-    ffi.wasmtime_config_wasm_branch_hinting_set(config.ptr(), True)
-    return wasmtime.Engine(config)
+def _engine() -> int:
+    config = lib.wasm_config_new()
+    lib.wasmtime_config_max_wasm_stack_set(config, NATIVE_STACK)
+    lib.wasmtime_config_memory_may_move_set(config, False)
+    # On Windows, wasmtime makes no engine without it.
+    lib.wasmtime_config_native_unwind_info_set(config, sys.platform == "win32")
+    lib.wasmtime_config_wasm_branch_hinting_set(config, True)  # the guest marks its rare branches
+    return int(lib.wasm_engine_new_with_config(config))
 
 
-def _store_atomically(path: Path, data: bytes | bytearray) -> None:
+def _serialised(module: c_void_p) -> bytes:
+    vector = Vector()
+    check(lib.wasmtime_module_serialize(module, byref(vector)))
+    return take_bytes(vector)
+
+
+def _store_atomically(path: Path, data: bytes) -> None:
+    import tempfile
+
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         with open(Path(scratch, path.name), "wb") as file:
             file.write(data)
@@ -39,26 +46,29 @@ def _store_atomically(path: Path, data: bytes | bytearray) -> None:
         os.replace(file.name, path)
 
 
-def _cached(path: Path) -> wasmtime.Module:
+def _cached(path: Path) -> c_void_p:
+    """Maps the file, so that processes share its pages."""
     if sys.platform == "win32":  # where a file that is mapped could not be replaced
-        return wasmtime.Module.deserialize(_engine(), path.read_bytes())
-    return wasmtime.Module.deserialize_file(_engine(), str(path))  # processes share its pages
+        data = path.read_bytes()
+        return create(lib.wasmtime_module_deserialize, _engine(), data, len(data))
+    return create(lib.wasmtime_module_deserialize_file, _engine(), os.fsencode(path))
 
 
-def _compiled(code: bytes) -> wasmtime.Module:
+def _compiled(code: bytes) -> c_void_p:
     """Loads the module from the cache, or compiles it and caches it.
 
     wasmtime refuses a cached file from another version or processor, which is then replaced.
     """
     settings = Settings.from_environment()
     name = f"{hashlib.sha256(code).hexdigest()[:32]}.cwasm"
-    with suppress(OSError, wasmtime.WasmtimeError):
+    with suppress(OSError, WasmtimeError):
         return _cached(settings.folder("guests") / name)
-    module = wasmtime.Module(_engine(), code)
-    with suppress(OSError, wasmtime.WasmtimeError):  # then each process compiles its own
+    module = create(lib.wasmtime_module_new, _engine(), code, len(code))
+    with suppress(OSError, WasmtimeError):  # then each process compiles its own
         path = settings.folder("guests") / name
-        _store_atomically(path, module.serialize())
-        return _cached(path)
+        _store_atomically(path, _serialised(module))
+        module, unshared = _cached(path), module
+        lib.wasmtime_module_delete(unshared)
     return module
 
 

@@ -1,8 +1,4 @@
-"""One WebAssembly instance, its mailbox and its fuel.
-
-This uses wasmtime's C functions, since its Python classes take twice as long to make an instance,
-and pass a callback's exception through a variable that all threads share.
-"""
+"""One WebAssembly instance, its mailbox and its fuel."""
 
 import ctypes
 import functools
@@ -11,15 +7,21 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Iterator
-from ctypes import byref
-from typing import Any
-
-import wasmtime
-from wasmtime import _ffi
+from ctypes import byref, c_void_p
 
 from sandroom.api.errors import TooManyRoomsError
+from sandroom.walls.isolate.libwasmtime import (
+    FUNCTION,
+    MEMORY,
+    Handle,
+    Tagged,
+    Vector,
+    WasmtimeError,
+    check,
+    create,
+    lib,
+)
 
-ffi: Any = _ffi
 PAGE = 65536
 NATIVE_STACK = 1536 << 10
 # Why the guest called the host, and what the host tells it to do. guest/isolate/shim.h has both.
@@ -30,6 +32,8 @@ _GAS_SLICE = 2_000_000  # gas between two looks at the clock
 # its variables are lost. The smaller amount is for a guest that ran out of gas.
 _GRACE = 1_000_000
 _LONG_GRACE = 20_000_000
+_CHUNK = 16384  # bytes that a reset compares at once; pages would take it twice as long
+_AddressSpace = ctypes.c_ubyte * 2**32
 
 
 class Crashed(Exception):
@@ -81,58 +85,90 @@ _handlers = map(operator.attrgetter("handler"), itertools.repeat(_thread))
 _host = ctypes.CFUNCTYPE(ctypes.c_size_t)(functools.partial(next, map(next, _handlers)))
 
 
-def _message(error: Any) -> str:
-    return str(wasmtime.WasmtimeError._from_ptr(error))
+def _link(engine: int, module: c_void_p) -> c_void_p:
+    linker = lib.wasmtime_linker_new(engine)
+    signature = lib.wasm_functype_new(byref(Vector()), byref(Vector()))
+    try:
+        check(
+            lib.wasmtime_linker_define_func_unchecked(
+                linker, b"sandroom", 8, b"host", 4, signature, _host, None, None
+            )
+        )
+        return create(lib.wasmtime_linker_instantiate_pre, linker, module)
+    finally:
+        lib.wasm_functype_delete(signature)
+        lib.wasmtime_linker_delete(linker)
 
 
 class Program:
-    """A guest module, linked and ready to be instantiated."""
+    """A guest module, linked and ready to be instantiated. It is never freed."""
 
-    def __init__(
-        self, engine: wasmtime.Engine, module: wasmtime.Module, code: bytes | None
-    ) -> None:
+    def __init__(self, engine: int, module: c_void_p, code: bytes | None) -> None:
         self.engine = engine
         self.code = code  # None for this installation's own
-        linker, signature = wasmtime.Linker(engine), wasmtime.FuncType([], [])
-        callback = ctypes.cast(_host, ffi.wasmtime_func_unchecked_callback_t)
-        ffi.wasmtime_linker_define_func_unchecked(
-            linker.ptr(), b"sandroom", 8, b"host", 4, signature.ptr(), callback, None, _NO_FINALISER
-        )
-        self.linked = linker.instantiate_pre(module)
-        store = wasmtime.Store(engine)
-        exports: Any = self.linked.instantiate(store).exports(store)
-        self.mailbox: int = exports["mailbox"](store)
-        self.pages: int = exports["memory"].size(store)
-        start = self.mailbox + _Mailbox.build.offset
-        self.build = bytes(exports["memory"].read(store, start, start + 32))
+        self.linked = _link(engine, module)
+        machine, zeros = Machine(self), bytes(_CHUNK)
+        self.mailbox = machine.mailbox_address()
+        self.pages = machine.size // PAGE
+        self.build = machine.read(self.mailbox + _Mailbox.build.offset, 32)
+        self.initial_memory: list[tuple[slice, bytes]] = []
+        for start in range(0, machine.size, _CHUNK):
+            data = machine.read(start, _CHUNK)
+            place = slice(start, start + _CHUNK)
+            self.initial_memory.append((place, zeros if data == zeros else data))
 
 
 class Machine:
     """One instance of a Program, with its own memory. Only one thread may use it at a time."""
 
-    __slots__ = ("_base", "_context", "_enter", "_memory", "_store", "_usable", "program")
+    __slots__ = (
+        "_base",
+        "_context",
+        "_enter",
+        "_instance",
+        "_memory",
+        "_store",
+        "_usable",
+        "program",
+    )
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self._usable = True
-        self._store = ffi.wasmtime_store_new(program.engine.ptr(), None, _NO_FINALISER)
-        self._context = ffi.wasmtime_store_context(self._store)
-        instance, trap = ffi.wasmtime_instance_t(), _TrapPointer()
-        if error := ffi.wasmtime_instance_pre_instantiate(
-            program.linked.ptr(), self._context, byref(instance), byref(trap)
-        ):
+        self._store = lib.wasmtime_store_new(program.engine, None, None)
+        self._context = lib.wasmtime_store_context(self._store)
+        self._instance, trap = Handle(), c_void_p()
+        error = lib.wasmtime_instance_pre_instantiate(
+            program.linked, self._context, self._instance, byref(trap)
+        )
+        try:
+            check(error, trap)
+        except WasmtimeError as cause:
             self.close()
             raise TooManyRoomsError(
-                f"This process cannot hold another isolate: {_message(error)}",
+                f"This process cannot hold another isolate: {cause}",
                 "Close some. Each takes 4 GiB of address space and a few of vm.max_map_count.",
-            )
-        item = ffi.wasmtime_extern_t()
-        ffi.wasmtime_instance_export_get(self._context, byref(instance), b"enter", 5, byref(item))
-        self._enter = ffi.wasmtime_func_t.from_buffer_copy(item.of)
-        ffi.wasmtime_instance_export_get(self._context, byref(instance), b"memory", 6, byref(item))
-        self._memory = ffi.wasmtime_memory_t.from_buffer_copy(item.of)
-        data = ffi.wasmtime_memory_data(self._context, byref(self._memory))
-        self._base = ctypes.addressof(data.contents)
+            ) from None
+        self._enter = self._export(b"enter", FUNCTION)
+        self._memory = self._export(b"memory", MEMORY)
+        self._base: int = lib.wasmtime_memory_data(self._context, self._memory)
+
+    def _export(self, name: bytes, kind: int) -> object:
+        item = Tagged()
+        is_found = lib.wasmtime_instance_export_get(
+            self._context, self._instance, name, len(name), byref(item)
+        )
+        if not is_found or item.kind != kind:
+            raise WasmtimeError(f"The guest does not export {name.decode()}.")
+        return Handle.from_buffer_copy(item.of)
+
+    def mailbox_address(self) -> int:
+        function, result, trap = self._export(b"mailbox", FUNCTION), Tagged(), c_void_p()
+        error = lib.wasmtime_func_call(
+            self._context, function, None, 0, byref(result), 1, byref(trap)
+        )
+        check(error, trap)
+        return ctypes.c_uint32.from_buffer(result.of).value
 
     @property
     def usable(self) -> bool:
@@ -140,7 +176,7 @@ class Machine:
 
     @property
     def size(self) -> int:
-        return int(ffi.wasmtime_memory_data_size(self._context, byref(self._memory)))
+        return int(lib.wasmtime_memory_data_size(self._context, self._memory))
 
     def _address(self, offset: int, size: int) -> int:
         if offset + size > self.size:
@@ -155,10 +191,25 @@ class Machine:
 
     def grow_to(self, size: int) -> None:
         pages, before = (size - self.size) // PAGE, ctypes.c_uint64()
-        if error := ffi.wasmtime_memory_grow(
-            self._context, byref(self._memory), pages, byref(before)
-        ):
-            raise TooManyRoomsError(f"The host has no memory for the isolate: {_message(error)}")
+        try:
+            check(lib.wasmtime_memory_grow(self._context, self._memory, pages, byref(before)))
+        except WasmtimeError as cause:
+            raise TooManyRoomsError(f"The host has no memory for the isolate: {cause}") from None
+
+    def reset(self) -> bool:
+        """Makes every byte of the memory a new machine's, or returns False if that is not enough.
+
+        A memory cannot shrink, and a trap leaves the guest's stack pointer where it was. The other
+        globals, which hold the fuel and the memory cap, are set each time the guest is entered.
+        """
+        if not self._usable or self.size != self.program.pages * PAGE:
+            return False
+        memory = memoryview(_AddressSpace.from_address(self._base)).cast("B")
+        for place, initial in self.program.initial_memory:
+            # Pages that are not written stay shared. `startswith` compares far faster than `==`.
+            if not initial.startswith(memory[place]):
+                memory[place] = initial
+        return True
 
     def _handle_host_calls(
         self, unread: bytes, meter: Meter, pages: int, answer: Callable[[bytes], bytes]
@@ -210,32 +261,29 @@ class Machine:
     ) -> None:
         """Runs the guest until it returns. `answer` gets each message that it writes."""
         outer = getattr(_thread, "handler", None)  # set if a host function runs this isolate
-        trap = _TrapPointer()
+        trap = c_void_p()
         handler = self._handle_host_calls(message, meter, pages, answer)
         next(handler)
         try:
             self._usable = False
             _thread.handler = handler
-            error = ffi.wasmtime_func_call_unchecked(
-                self._context, byref(self._enter), None, 0, byref(trap)
+            error = lib.wasmtime_func_call_unchecked(
+                self._context, self._enter, None, 0, byref(trap)
             )
         finally:
             # Ctrl-C is raised as soon as the guest returns, which must not cost it its variables.
             _thread.handler, self._usable = outer, not trap
-        if error or trap:
+        try:
+            check(error, trap)
+        except WasmtimeError as cause:
             self._usable = False
-            cause = _message(error) if error else wasmtime.Trap._from_ptr(trap).message
-            raise Crashed(cause.rpartition("wasm trap: ")[2].strip()[-200:])
+            raise Crashed(str(cause).rpartition("wasm trap: ")[2].strip()[-200:]) from None
         next(handler)  # counts the last of the gas
 
     def close(self) -> None:
         store, self._store = self._store, None
         self._usable = False
         if store:
-            ffi.wasmtime_store_delete(store)
+            lib.wasmtime_store_delete(store)
 
     __del__ = close
-
-
-_TrapPointer = ctypes.POINTER(ffi.wasm_trap_t)
-_NO_FINALISER = ctypes.cast(0, ctypes.CFUNCTYPE(None, ctypes.c_void_p))

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sandroom.api.settings import Settings
+from sandroom.walls.isolate import pool
 from sandroom.walls.isolate.forks import fork_safe_lock
 from sandroom.walls.isolate.machine import Machine
 from sandroom.walls.isolate.state import BLOCK, State, apply_to, capture_state, pristine_blocks
@@ -50,24 +51,30 @@ def _unpack_into(machine: Machine, packed: _Packed) -> None:
 class PagedMachine:
     """Holds one isolate's machine, which may be packed whenever nobody holds `lock`."""
 
-    __slots__ = ("__weakref__", "_machine", "_packed", "lock")
+    __slots__ = ("__weakref__", "_machine", "_packed", "_program", "lock")
 
     def __init__(self, machine: Machine) -> None:
         self.lock = threading.Lock()
-        self._machine = machine
+        self._program = machine.program
+        self._machine: Machine | None = machine
         self._packed: _Packed | None = None
         self._mark_used()
 
     def machine(self) -> Machine:
         """Returns the machine, unpacked. One that crashed is replaced by a new one."""
-        if not self._machine.usable:
-            self._machine.close()
-            machine = Machine(self._machine.program)
+        if not (self._machine and self._machine.usable):
+            self._free()
+            machine = pool.take(self._program)
             if self._packed:
                 _unpack_into(machine, self._packed)
             self._machine, self._packed = machine, None
         self._mark_used()
         return self._machine
+
+    def _free(self) -> None:
+        machine, self._machine = self._machine, None
+        if machine:
+            machine.close()
 
     def _mark_used(self) -> None:
         _unpacked.pop(id(self), None)
@@ -82,11 +89,12 @@ class PagedMachine:
     def _pack(self) -> None:
         if self.lock.acquire(blocking=False):
             try:
-                if self._machine.usable and self._machine.size <= _MAX_PACKED_SIZE:
-                    program, size, blocks, *_ = capture_state(self._machine, {})
+                machine = self._machine
+                if machine and machine.usable and machine.size <= _MAX_PACKED_SIZE:
+                    program, size, blocks, *_ = capture_state(machine, {})
                     changes = _xor(b"".join(blocks.values()), pristine_blocks(program, blocks))
                     self._packed = _Packed(size, array("H", blocks), zlib.compress(changes, 1))
-                    self._machine.close()
+                    self._free()
             finally:
                 self.lock.release()
 
@@ -94,12 +102,13 @@ class PagedMachine:
         """Frees the machine, so that the next use gets a new one. Returns False if it is in use."""
         if is_idle := self.lock.acquire(blocking=False):
             self._packed = None
-            self._machine.close()
+            self._free()
             self.lock.release()
         return is_idle
 
     def close(self) -> None:
         _unpacked.pop(id(self), None)
         with self.lock:
-            self._packed = None
-            self._machine.close()
+            machine, self._machine, self._packed = self._machine, None, None
+            if machine:
+                pool.give_back(machine)

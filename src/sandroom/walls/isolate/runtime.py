@@ -14,7 +14,7 @@ from sandroom.api.errors import ConflictError, InvalidRequestError, SnapshotErro
 from sandroom.api.limits import Quota
 from sandroom.api.results import Cell, CellError, FileInfo, PendingCall
 from sandroom.api.units import format_size
-from sandroom.walls.isolate import guest
+from sandroom.walls.isolate import guest, pool
 from sandroom.walls.isolate.clock import CoarseClock, virtual_start
 from sandroom.walls.isolate.files import FileStore, FileView, initial_folders
 from sandroom.walls.isolate.grants import Grants
@@ -93,7 +93,7 @@ class Runtime:
             from sandroom.walls.isolate import approvals
 
             self.stopped = approvals.StoppedCell.restored(state.cell, grants.functions)
-        machine = Machine(program)
+        machine = pool.take(program)
         if state:
             apply_to(machine, state)
         self._new_size = program.pages * PAGE

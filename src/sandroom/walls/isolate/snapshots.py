@@ -8,12 +8,12 @@ import zlib
 from typing import Annotated, NoReturn
 
 import msgspec
-import wasmtime
 
 from sandroom.api.errors import SnapshotError
 from sandroom.api.limits import Quota
 from sandroom.walls.isolate import guest
 from sandroom.walls.isolate.files import Entry, is_well_formed
+from sandroom.walls.isolate.libwasmtime import WasmtimeError
 from sandroom.walls.isolate.machine import PAGE, Program
 from sandroom.walls.isolate.state import BLOCK, Count, SavedCell, State
 
@@ -103,7 +103,7 @@ def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
         unpacked = _unpack(data[start + guest_size :], max_size + index_size)
         body = io.BytesIO(unpacked)
         index = msgspec.json.decode(body.read(index_size), type=_Index)
-    except (struct.error, zlib.error, msgspec.DecodeError, wasmtime.WasmtimeError, RecursionError):
+    except (struct.error, zlib.error, msgspec.DecodeError, WasmtimeError, RecursionError):
         _damaged()
     contents = BLOCK * len(index.blocks) + sum(size or 0 for _, size, _ in index.files)
     if (
