@@ -8,6 +8,7 @@ from msgspec import Struct
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.units import parse_count, parse_number, parse_seconds, parse_size
 
+Seconds = float | str | None  # a number, or text such as "5m" or "unlimited"
 # name: (parser, default, the least that a room can start with)
 _LIMITS: dict[str, tuple[Callable[[str, object], Any], object, object]] = {
     "memory": (parse_size, "512MiB", "256KiB"),

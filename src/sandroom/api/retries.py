@@ -7,10 +7,12 @@ import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from sandroom.api.audit import Settle
 from sandroom.api.specs import Function
+
+if TYPE_CHECKING:
+    from sandroom.api.audit import Settle
 
 RETRY_SECONDS = 600  # after this, the same arguments make a new call
 _REMEMBERED = 256
@@ -29,7 +31,7 @@ class UnknownCall(NamedTuple):
 
     key: str
     future: Future[Any]
-    settle: Settle  # its entry in the ledger
+    settle: "Settle"  # its entry in the ledger
     runs_once: bool  # it passed its deadline or was approved. If not, only its cell was stopped.
     is_failure: Callable[[Any], object] = lambda result: False
 

@@ -12,7 +12,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from sandroom.api.audit import without_logins
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.rules import Rule, SshRule, is_ssh_rule, parse_rule, parse_ssh_rule
@@ -35,6 +34,13 @@ def checked(name: str, value: object, kind: type[T]) -> T:
         if isinstance(cause := error.__cause__, InvalidRequestError):
             raise cause from None
         raise InvalidRequestError(f"Bad {name}: {error}.") from None
+
+
+def as_bytes(data: str | bytes) -> bytes:
+    try:
+        return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The text is not valid Unicode: {error.reason}.") from None
 
 
 def check_text(name: str, *texts: str) -> None:
@@ -324,6 +330,8 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return None if self.lease is None else parse_seconds("lease", self.lease)
 
     def doors(self) -> dict[str, Any]:
+        from sandroom.api.audit import without_logins  # which imports asyncio
+
         doors = {
             "image": self.image,
             "snapshot": self.snapshot,

@@ -1,6 +1,8 @@
-"""Work that blocks, or that cannot be left half done."""
+"""Work that blocks, or that cannot be left half done.
 
-import asyncio
+Each function imports asyncio for itself, since a program with only a sync isolate never needs it.
+"""
+
 import contextvars
 import os
 import threading
@@ -44,11 +46,15 @@ def start_thread(work: Callable[[], R]) -> Future[R]:
 
 
 async def in_own_thread(work: Callable[[], R]) -> R:
+    import asyncio
+
     return await asyncio.wrap_future(start_thread(work))
 
 
 async def run_to_completion(work: Coroutine[Any, Any, R]) -> R:
     """Runs work that must not be left half done. A cancel takes effect after it ends."""
+    import asyncio
+
     task = asyncio.create_task(work)
     try:
         return await asyncio.shield(task)
@@ -63,11 +69,15 @@ async def finish_in_thread(work: Callable[P, R], *args: P.args, **kwargs: P.kwar
 
     Use it for work that writes, since the caller's clean-up must come after the last write.
     """
+    import asyncio
+
     return await run_to_completion(asyncio.to_thread(work, *args, **kwargs))
 
 
 async def run_together(works: Iterable[Coroutine[Any, Any, R]]) -> list[R]:
     """Runs the works at once. The first failure cancels the rest, and is raised once they end."""
+    import asyncio
+
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in works]
@@ -81,6 +91,8 @@ def run_in_own_loop(work: Coroutine[Any, Any, R]) -> R:
 
     It runs on another thread, since this one may have a running loop, as in a notebook.
     """
+    import asyncio
+
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(work)

@@ -3,10 +3,10 @@
 import itertools
 from typing import TYPE_CHECKING
 
+from sandroom.api.limits import Seconds
 from sandroom.api.operations import snapshots as ops
 from sandroom.api.results import Snapshot
 from sandroom.linux.staging import atomic_write
-from sandroom.sdk.handles.handle import Seconds
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 from sandroom.sdk.transport.link import finish
 from sandroom.sdk.transport.routing import call_now, link_for

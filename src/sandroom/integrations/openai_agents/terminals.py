@@ -8,11 +8,12 @@ from agents.sandbox.errors import PtySessionNotFoundError
 from agents.sandbox.session import pty_types
 from agents.sandbox.session.pty_types import PtyExecUpdate
 
+from sandroom.api.capture import new_decoder
 from sandroom.api.errors import NotFoundError, RoomClosedError
 from sandroom.api.threads import run_to_completion
 from sandroom.integrations.common import with_notes
 from sandroom.sdk.handles.async_room import AsyncRoom
-from sandroom.sdk.handles.process import AsyncProcess, new_decoder
+from sandroom.sdk.handles.process import AsyncProcess
 
 _MOST_AT_ONCE = 10 << 20  # bytes in one update
 _CUT = "sandroom: Earlier output was dropped at the room's limit.\n"

@@ -22,8 +22,9 @@ from sandroom.api.agents import (
     is_url,
     provider_of,
 )
+from sandroom.api.capture import OnText
 from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError, suggestion
-from sandroom.api.limits import Limits, deadline
+from sandroom.api.limits import Limits, Seconds, deadline
 from sandroom.api.operations import agents as ops
 from sandroom.api.operations import rooms as room_ops
 from sandroom.api.operations.base import Operation
@@ -31,7 +32,7 @@ from sandroom.api.operations.transfers import CancelTransfer
 from sandroom.api.results import Result
 from sandroom.api.specs import Network, checked
 from sandroom.sdk.handles.async_room import AsyncRoom
-from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
+from sandroom.sdk.handles.handle import AsyncHandle
 from sandroom.sdk.handles.room_options import Recipe
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import Link, OnOutput, show_progress

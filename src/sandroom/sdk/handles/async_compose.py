@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sandroom.api.compose import Project
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError, suggestion
-from sandroom.api.limits import Limits
+from sandroom.api.limits import Limits, Seconds
 from sandroom.api.operations import stacks as ops
 from sandroom.api.operations.base import MAX_COUNT
 from sandroom.api.operations.rooms import ConnectRoom, GetRoom
@@ -20,7 +20,7 @@ from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
 from sandroom.sdk.compose.binds import call_with_binds, pack_binds, plan_binds, real_paths
 from sandroom.sdk.compose.service_images import ServiceImages
 from sandroom.sdk.handles.async_room import AsyncRoom
-from sandroom.sdk.handles.handle import AsyncResource, Seconds, warn
+from sandroom.sdk.handles.handle import AsyncResource, warn
 from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.image.recipe import Image

@@ -10,10 +10,10 @@ from typing import Any, Self
 from sandroom.api.database_values import from_form, to_form
 from sandroom.api.databases import DatabaseError, Page, Rows
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.api.limits import Seconds
 from sandroom.api.operations import databases as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.threads import start_thread
-from sandroom.sdk.handles.handle import Seconds
 from sandroom.sdk.transport.link import Link, finish
 
 Params = Sequence[Any] | Mapping[str, Any] | None

@@ -3,14 +3,14 @@
 from typing import Any, Self, Unpack
 
 from sandroom.api.databases import DatabaseInfo, SeedOptions, engine_name
-from sandroom.api.limits import Limits
+from sandroom.api.limits import Limits, Seconds
 from sandroom.api.operations import databases as ops
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as room_ops
 from sandroom.api.results import Event, Usage
 from sandroom.api.specs import RoomSpec, Storage, checked
 from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
-from sandroom.sdk.handles.handle import AsyncHandle, Seconds, warn
+from sandroom.sdk.handles.handle import AsyncHandle, warn
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import Link, finish
 from sandroom.sdk.transport.routing import link_for

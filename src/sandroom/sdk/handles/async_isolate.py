@@ -6,9 +6,10 @@ from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from sandroom.api.capture import OnText
+from sandroom.api.limits import Seconds
 from sandroom.api.results import Cell
 from sandroom.api.threads import in_own_thread
-from sandroom.sdk.handles.handle import OnText, Seconds
 from sandroom.sdk.handles.isolate import Isolate, IsolateOptions
 
 if TYPE_CHECKING:

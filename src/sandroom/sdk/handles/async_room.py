@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack, cast
 
+from sandroom.api.capture import OnText
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.api.limits import Seconds
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import snapshots as snapshot_ops
@@ -28,17 +30,11 @@ from sandroom.api.results import (
     Usage,
     Versions,
 )
-from sandroom.api.specs import Network, Secret, checked, path_text
+from sandroom.api.specs import Network, Secret, as_bytes, checked, path_text
 from sandroom.api.units import parse_size
 from sandroom.sdk.handles.changes import AsyncChanges
-from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
-from sandroom.sdk.handles.process import (
-    AsyncProcess,
-    OnDisplay,
-    as_bytes,
-    as_command,
-    call_streaming,
-)
+from sandroom.sdk.handles.handle import AsyncHandle
+from sandroom.sdk.handles.process import AsyncProcess, OnDisplay, as_command, call_streaming
 from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions, as_dict, check_names
 from sandroom.sdk.handles.watch import AsyncWatch
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path

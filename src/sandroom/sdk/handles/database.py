@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
 from sandroom.api.databases import EngineName, SeedOptions
-from sandroom.api.limits import Limits
+from sandroom.api.limits import Limits, Seconds
 from sandroom.api.specs import Storage
 from sandroom.sdk.handles.async_connection import (
     AsyncConnection,
@@ -13,7 +13,7 @@ from sandroom.sdk.handles.async_connection import (
     Params,
 )
 from sandroom.sdk.handles.async_database import AsyncDatabase
-from sandroom.sdk.handles.handle import Handle, Seconds
+from sandroom.sdk.handles.handle import Handle
 from sandroom.sdk.transport.link import Link, blocking, finish, iterate
 from sandroom.sdk.transport.seeds import Seeds
 

@@ -29,8 +29,6 @@ class _HasRoomInfo(_HasId, Protocol):
 
 Info = TypeVar("Info", bound=_HasId)
 RoomLike = TypeVar("RoomLike", bound=_HasRoomInfo)
-OnText = Callable[[str], object] | None
-Seconds = float | str | None  # a number, or text such as "5m" or "unlimited"
 
 
 def warn(texts: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """The bare JavaScript sandbox, in the caller's own process and thread."""
 
-import asyncio
 import contextvars
 import math
 import os
@@ -11,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
+from sandroom.api.capture import OnText, TextCallbacks
 from sandroom.api.errors import ConflictError, InvalidRequestError, RoomClosedError, suggestion
 from sandroom.api.isolate_specs import (
     Clock,
@@ -22,15 +22,14 @@ from sandroom.api.isolate_specs import (
     read_modules,
     seed_text,
 )
-from sandroom.api.limits import Limits, deadline
+from sandroom.api.limits import Limits, Seconds, deadline
 from sandroom.api.results import Cell, FileInfo, PendingCall
-from sandroom.api.specs import Function, check_function_name, checked, path_text
-from sandroom.sdk.functions import adapt
-from sandroom.sdk.handles.handle import OnText, Seconds
-from sandroom.sdk.handles.process import TextCallbacks, as_bytes
+from sandroom.api.specs import Function, as_bytes, check_function_name, checked, path_text
 from sandroom.sdk.host_paths import StrPath
 
 if TYPE_CHECKING:
+    import asyncio
+
     from sandroom.api.approvals import Denials
     from sandroom.walls.isolate.run import Run
     from sandroom.walls.isolate.state import State
@@ -79,7 +78,7 @@ class Isolate:
     def _start(
         self,
         options: IsolateOptions,
-        loop: asyncio.AbstractEventLoop | None,
+        loop: "asyncio.AbstractEventLoop | None",
         origin: "bytes | State | None",
         trust_guest: bool = False,
     ) -> Self:
@@ -91,12 +90,10 @@ class Isolate:
             raise InvalidRequestError(f"An isolate has no option {name!r}.", _hint_for(name))
         limits, functions = options.get("limits"), options.get("functions") or {}
         quota = isolate_quota(checked("limits", limits, Limits)) if limits else _DEFAULT_QUOTA
-        if functions:
-            for name in checked("functions", functions, dict[str, Any]):
-                check_function_name(name)
+        adapted = _adapted(functions, loop) if functions else {}
         env = options.get("env")
         grants = Grants(
-            functions={name: adapt(function, loop) for name, function in functions.items()},
+            functions=adapted,
             modules=read_modules(options.get("modules") or {}),
             env=checked("env", env, dict[str, str]) if env else {},
             seed=seed_text(options.get("seed")),
@@ -290,6 +287,16 @@ class Isolate:
             self._checked_lock(),
         ):  # on a conflict, `_run` frees it as it ends
             self._runtime.close()
+
+
+def _adapted(
+    functions: Mapping[str, Function | Callable[..., Any]], loop: "asyncio.AbstractEventLoop | None"
+) -> dict[str, Function]:
+    from sandroom.sdk.functions import adapt
+
+    for name in checked("functions", functions, dict[str, Any]):
+        check_function_name(name)
+    return {name: adapt(function, loop) for name, function in functions.items()}
 
 
 def _declaration(inputs: Mapping[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """Handles on a process that runs in a room."""
 
-import codecs
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from signal import Signals
@@ -8,52 +7,22 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from sandroom.api.capture import OnText, TextCallbacks, new_decoder
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import CellEvent, ProcessInfo, Result, StreamName
-from sandroom.api.specs import path_text
-from sandroom.sdk.handles.handle import OnText
+from sandroom.api.specs import as_bytes, path_text
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import Link, blocking, iterate
 
 R = TypeVar("R")
 OnDisplay = Callable[[CellEvent], object] | None
-new_decoder = codecs.getincrementaldecoder("utf-8")
-
-
-def as_bytes(data: str | bytes) -> bytes:
-    try:
-        return data.encode(errors="surrogateescape") if isinstance(data, str) else data
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"The text is not valid Unicode: {error.reason}.") from None
 
 
 def as_command(command: str | Sequence[StrPath]) -> Any:
     return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
-
-
-class TextCallbacks:
-    """Feeds on_stdout and on_stderr whole characters, however the bytes were split."""
-
-    def __init__(self, **callbacks: Callable[[str], object] | None) -> None:
-        self._streams = {
-            name: (callback, new_decoder("replace"))
-            for name, callback in callbacks.items()
-            if callback
-        }
-
-    def __bool__(self) -> bool:
-        return bool(self._streams)
-
-    def __call__(self, name: str, data: bytes) -> object:
-        """Passes on a chunk of the named stream. An empty chunk ends that stream."""
-        if name in self._streams:
-            callback, decoder = self._streams[name]
-            if text := decoder.decode(data, final=not data):
-                return callback(text)
-        return None
 
 
 async def call_streaming(

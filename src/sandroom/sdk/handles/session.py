@@ -5,13 +5,14 @@ from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from sandroom.api.capture import OnText
 from sandroom.api.errors import NotFoundError, RoomClosedError
+from sandroom.api.limits import Seconds
 from sandroom.api.operations import contexts
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Cell
-from sandroom.api.specs import path_text
-from sandroom.sdk.handles.handle import OnText, Seconds
-from sandroom.sdk.handles.process import as_bytes, as_command, call_streaming
+from sandroom.api.specs import as_bytes, path_text
+from sandroom.sdk.handles.process import as_command, call_streaming
 from sandroom.sdk.handles.room_options import as_dict
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import Link, blocking

@@ -3,7 +3,6 @@
 guest/isolate is the other end, and js/ has the same host for JavaScript programs.
 """
 
-import asyncio
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +36,9 @@ CAPABILITIES = Capabilities(
 
 
 async def prepare(host: "Host") -> "Driver[Any]":
-    # Importing wasmtime is slow enough to stall the other rooms on the event loop.
+    import asyncio  # a bare isolate does without it
+
+    # Loading wasmtime is slow enough to stall the other rooms on the event loop.
     await asyncio.to_thread(import_module, f"{__name__}.driver")
     from sandroom.walls.isolate.driver import IsolateDriver
 

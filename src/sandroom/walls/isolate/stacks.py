@@ -12,7 +12,6 @@ from contextlib import suppress
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any, TypeVar
 
-from sandroom.api.threads import start_thread
 from sandroom.walls.isolate.machine import NATIVE_STACK
 
 R = TypeVar("R")
@@ -73,6 +72,8 @@ def with_enough_stack(
 def _on_another_thread(
     work: Callable[[Callable[[Action], object]], R], abort: Callable[[BaseException], None]
 ) -> R:
+    from sandroom.api.threads import start_thread
+
     actions: queue.SimpleQueue[Any] = queue.SimpleQueue()
     replies: queue.SimpleQueue[object] = queue.SimpleQueue()
 
