@@ -114,7 +114,7 @@ ROWS: dict[str, Row | UntimedRow] = {
     "isolate": Row(
         "create an isolate, evaluate, drop",
         ["isolates.whole_isolate"],
-        {"isolates.quickjs_rs": 1 / 3, "isolates.mini_racer": 1 / 8},
+        {"isolates.quickjs_rs": 0.15, "isolates.mini_racer": 1 / 8},
         turns=20,
         in_a_row=100,
         pause=0.01,
@@ -312,6 +312,9 @@ ROWS: dict[str, Row | UntimedRow] = {
     "idle_rooms": UntimedRow("memory of an idle room", "memory.idle_rooms", size=1000),
     "tunnel_growth": UntimedRow(
         "memory while downloads pass the proxy", "memory.tunnel_growth", size=4
+    ),
+    "first_isolate": UntimedRow(
+        "memory that the first isolate adds to a process", "memory.first_isolate", size=5
     ),
     "live_isolates": UntimedRow("memory of a live isolate", "memory.live_isolates", size=10_000),
     "hot_isolates": UntimedRow(

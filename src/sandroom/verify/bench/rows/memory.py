@@ -1,7 +1,9 @@
 """Memory measurements. Each runs in a fresh process, and yields what it finds."""
 
+import json
 import os
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -74,7 +76,7 @@ def live_isolates(count: int, label: str = "live isolates") -> Iterator[str]:
         return isolate
 
     run(sys.executable, "-c", "import sandroom; sandroom.Isolate()")  # compiles the module
-    before, isolates = _process_memory(), [used()]
+    isolates = [used()]
     first = _process_memory()
     isolates += [used() for _ in range(count)]
     each, started = (_process_memory() - first) / count, time.perf_counter()
@@ -88,7 +90,19 @@ def live_isolates(count: int, label: str = "live isolates") -> Iterator[str]:
 
     module, initial = guest.GUEST_FILE.stat().st_size / MIB, guest.load().pages * 64
     yield f"module {module:.2f} MiB; initial memory {initial} KiB"
-    yield f"the first adds {(first - before) / 1024:.1f} MiB to the process"
+
+
+def first_isolate(count: int) -> Iterator[str]:
+    """Reports the median of `count` new interpreters, after one that fills the caches."""
+    script = Path(__file__).with_name("isolate_first.py")
+    runs = [json.loads(run(sys.executable, "-P", script, RULE)) for _ in range(count + 1)][1:]
+    for step in runs[0]:
+        sizes = zip(*(each[step] for each in runs), strict=True)
+        private, shared = (statistics.median(kib) / 1024 for kib in sizes)
+        finding = f"{step} adds {private:.1f} MiB private, {shared:.1f} MiB shared"
+        if step == "the first isolate":
+            finding += f"; at most 4 private: {'met' if private <= 4 else 'MISSED'}"
+        yield finding
 
 
 def hot_isolates(count: int) -> Iterator[str]:
