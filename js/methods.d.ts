@@ -158,7 +158,7 @@ export interface Methods {
     result: Paged<RoomInfo>;
   };
   /**
-   * Have the room close so long from now.
+   * Make the room close when this much time has passed, counted from now.
    */
   set_lifetime: {
     params: {
@@ -168,7 +168,7 @@ export interface Methods {
     result: RoomInfo;
   };
   /**
-   * Start a room's lease again, without waking it. The SDKs do that by themselves.
+   * Renew a room's lease, without waking it. The SDKs do this by themselves.
    */
   renew_lease: {
     params: {
@@ -205,7 +205,7 @@ export interface Methods {
     result: RoomInfo;
   };
   /**
-   * Pause the room's processes until its next use: now, or `after` a time, which replaces any.
+   * Pause the room's processes until its next use.
    */
   sleep_room: {
     params: {
@@ -277,7 +277,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Run a command to its end.
+   * Run a command, and wait for it to exit.
    */
   exec: {
     params: {
@@ -424,7 +424,7 @@ export interface Methods {
     result: Result;
   };
   /**
-   * Read part of a file, or a transfer's next part. Less than `length` means that it ended.
+   * Read part of a file, or the next part of a transfer.
    */
   read_file: {
     params: {
@@ -694,7 +694,7 @@ export interface Methods {
     result: Paged<Snapshot>;
   };
   /**
-   * Remove a snapshot. Rooms that started from it go on.
+   * Remove a snapshot. Rooms that started from it keep running.
    */
   remove_snapshot: {
     params: {
@@ -703,7 +703,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Read part of a snapshot, as the one file that can be imported.
+   * Export a snapshot: read the next part of it, as one file that can be imported.
    */
   read_snapshot: {
     params: {
@@ -714,7 +714,7 @@ export interface Methods {
     result: Uint8Array;
   };
   /**
-   * Take in an exported snapshot that has been uploaded, under a new id.
+   * Store an exported snapshot that has been uploaded, under a new id.
    */
   import_snapshot: {
     params: {
@@ -830,7 +830,7 @@ export interface Methods {
     result: AgentInfo;
   };
   /**
-   * Fail unless a room can read the repository at this URL. It needs no agent installed.
+   * Check that a room can read the repository at this URL, without installing an agent.
    */
   check_repository: {
     params: {
@@ -952,7 +952,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Give up a read or a write that is under way in an agent's room.
+   * Cancel a read or a write that is under way in an agent's room.
    */
   cancel_agent_transfer: {
     params: {
@@ -1069,7 +1069,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Add a context, unless one has that name. A session is a context for bash.
+   * Add a context, which is a separate interpreter and shell, unless one has that name.
    */
   open_context: {
     params: {
@@ -1520,7 +1520,7 @@ export interface Methods {
     result: ServiceInfo;
   };
   /**
-   * Replace the network rules of each service that has a way out.
+   * Replace the network rules of each service that is not confined to internal networks.
    */
   set_stack_network: {
     params: {
@@ -1571,7 +1571,7 @@ export interface Methods {
     result: Paged<PendingCall>;
   };
   /**
-   * Let a call run: now, or in an isolate when its cell is resumed. Twice is harmless.
+   * Let a call run: now, or in an isolate when its cell is resumed. A repeat does nothing.
    */
   approve_call: {
     params: {
@@ -1583,7 +1583,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Give the code an error in place of a call's result. Twice is harmless.
+   * Refuse a call, so that the code gets an error. A repeat does nothing.
    */
   deny_call: {
     params: {
@@ -1596,7 +1596,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Go on with an isolate's cell that stopped for approval, with these and earlier answers.
+   * Continue an isolate's cell that stopped for approval, with these and earlier answers.
    */
   resume_cell: {
     params: {

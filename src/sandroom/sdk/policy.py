@@ -112,9 +112,13 @@ def _persistent_folder(text: str) -> str:
 
 
 class Policy(Struct):
-    """The options in a policy file, for `Room(**Policy.load(path).options)`.
+    """A room's options, read from a TOML file. Use it as `Room(**Policy.load(path).options)`.
 
     A policy opens doors and imports functions, so load only one that you trust.
+
+    Attributes:
+        options: The keyword arguments for `Room`.
+        expose: The ports that the file lists. Pass each to `Room.expose` yourself.
     """
 
     options: RoomOptions = msgspec.field(default_factory=RoomOptions)
@@ -140,9 +144,15 @@ class Policy(Struct):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, inert: bool = False) -> Self:
-        """Reads a policy file. Relative paths in it start at the file's own folder.
+        """Reads a policy file, and returns its `Policy`.
 
-        With `inert`, no secret is read and no function is imported. Stand-ins take their place.
+        Args:
+            path: The file. Relative paths in it start at its own folder.
+            inert: Whether to read no secret and import no function, and put stand-ins in their
+                place. Use that to inspect a policy without running it.
+
+        Raises:
+            InvalidRequestError: The file has an unknown key or a wrong value.
         """
         return cls.merged([Path(path)], inert=inert)
 

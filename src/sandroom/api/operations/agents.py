@@ -55,7 +55,7 @@ class CreateAgent(AgentOperation[AgentInfo], frozen=True, kw_only=True):
 
 
 class CheckRepository(AgentOperation[None], frozen=True, kw_only=True):
-    """Fail unless a room can read the repository at this URL. It needs no agent installed."""
+    """Check that a room can read the repository at this URL, without installing an agent."""
 
     route = "POST /api/agents/check-repository"
     repo: str
@@ -148,7 +148,7 @@ class WriteAgentFile(OnAgent[None], frozen=True, kw_only=True):
 
 
 class CancelAgentTransfer(OnAgent[None], frozen=True, kw_only=True):
-    """Give up a read or a write that is under way in an agent's room."""
+    """Cancel a read or a write that is under way in an agent's room."""
 
     route = "DELETE /api/agents/{agent}/transfers/{transfer}"
     can_be_cancelled = False

@@ -26,20 +26,20 @@ class OnCall(OnRoom[R], frozen=True, kw_only=True):
 
 
 class ApproveCall(OnCall[None], frozen=True, kw_only=True):
-    """Let a call run: now, or in an isolate when its cell is resumed. Twice is harmless."""
+    """Let a call run: now, or in an isolate when its cell is resumed. A repeat does nothing."""
 
     route = "POST /api/rooms/{room}/approvals/{call}/approve"
 
 
 class DenyCall(OnCall[None], frozen=True, kw_only=True):
-    """Give the code an error in place of a call's result. Twice is harmless."""
+    """Refuse a call, so that the code gets an error. A repeat does nothing."""
 
     route = "POST /api/rooms/{room}/approvals/{call}/deny"
     reason: str = ""
 
 
 class ResumeCell(OnRoom[Cell], frozen=True, kw_only=True):
-    """Go on with an isolate's cell that stopped for approval, with these and earlier answers."""
+    """Continue an isolate's cell that stopped for approval, with these and earlier answers."""
 
     scope, route = "exec", "POST /api/rooms/{room}/resume"
     approve: list[str] = []  # noqa: RUF012

@@ -35,9 +35,9 @@ class OnContext(OnRoom[R], frozen=True, kw_only=True):
 
 
 class OpenContext(OnContext[ContextInfo], frozen=True, kw_only=True):
-    """Add a context, unless one has that name. A session is a context for bash.
+    """Add a context, which is a separate interpreter and shell, unless one has that name.
 
-    Its Python also gives tables and charts as data.
+    A session is a context for bash. A context's Python also returns tables and charts as data.
     """
 
     route = "PUT /api/rooms/{room}/contexts/{name}"

@@ -107,7 +107,7 @@ class ListRooms(Operation[list[RoomInfo]], frozen=True, kw_only=True):
 
 
 class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
-    """Have the room close so long from now."""
+    """Make the room close when this much time has passed, counted from now."""
 
     scope, route = "rooms", "PUT /api/rooms/{room}/lifetime"
     audit_event = "room.lifetime"
@@ -118,7 +118,7 @@ class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
 
 
 class RenewLease(OnRoom[None], frozen=True, kw_only=True):
-    """Start a room's lease again, without waking it. The SDKs do that by themselves."""
+    """Renew a room's lease, without waking it. The SDKs do this by themselves."""
 
     scope, route = "rooms", "PUT /api/rooms/{room}/lease"
     can_be_cancelled = False  # a tenant that is at its rate limit must not lose its rooms
@@ -157,7 +157,10 @@ class ReleaseRoom(OnRoom[None], frozen=True, kw_only=True):
 
 
 class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
-    """Pause the room's processes until its next use: now, or `after` a time, which replaces any."""
+    """Pause the room's processes until its next use.
+
+    It sleeps now, or when the time `after` has passed. That time replaces any earlier one.
+    """
 
     scope, route = "rooms", "POST /api/rooms/{room}/sleep"
     wakes_room = False
@@ -223,7 +226,7 @@ class CloseRoom(OnRoom[None], frozen=True, kw_only=True):
 
 
 class Exec(Command[Result], frozen=True, kw_only=True):
-    """Run a command to its end."""
+    """Run a command, and wait for it to exit."""
 
     route = "POST /api/rooms/{room}/exec"
     audit_event = "exec"
@@ -322,7 +325,10 @@ class Wait(OnProcess[Result], frozen=True, kw_only=True):
 
 
 class ReadFile(FilePart[bytes], frozen=True, kw_only=True):
-    """Read part of a file, or a transfer's next part. Less than `length` means that it ended."""
+    """Read part of a file, or the next part of a transfer.
+
+    A result that is shorter than `length` means that the file has ended.
+    """
 
     route = "GET /api/rooms/{room}/files/content"
     audit_event = "file.read"

@@ -40,14 +40,14 @@ class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):
 
 
 class RemoveSnapshot(Operation[None], frozen=True, kw_only=True):
-    """Remove a snapshot. Rooms that started from it go on."""
+    """Remove a snapshot. Rooms that started from it keep running."""
 
     scope, route = "snapshots", "DELETE /api/snapshots/{snapshot}"
     snapshot: str
 
 
 class ReadSnapshot(Operation[bytes], frozen=True, kw_only=True):
-    """Read part of a snapshot, as the one file that can be imported."""
+    """Export a snapshot: read the next part of it, as one file that can be imported."""
 
     scope, route = "snapshots", "GET /api/snapshots/{snapshot}/content"
     has_large_reply = True
@@ -57,7 +57,7 @@ class ReadSnapshot(Operation[bytes], frozen=True, kw_only=True):
 
 
 class ImportSnapshot(Operation[Snapshot], frozen=True, kw_only=True):
-    """Take in an exported snapshot that has been uploaded, under a new id."""
+    """Store an exported snapshot that has been uploaded, under a new id."""
 
     scope, route = "snapshots", "POST /api/snapshots"
     upload: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]

@@ -98,7 +98,7 @@ class RestartService(OnService[ServiceInfo], frozen=True, kw_only=True):
 
 
 class SetStackNetwork(OnStack[None], frozen=True, kw_only=True):
-    """Replace the network rules of each service that has a way out."""
+    """Replace the network rules of each service that is not confined to internal networks."""
 
     scope, route = "doors", "PUT /api/stacks/{stack}/network"
     network: Network
