@@ -9,17 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import HOST
 
-from sandroom import FileError, InvalidRequestError
-from sandroom.api.rules import normalise_host, parse_rule
+from sandroom import FileError, InvalidRequestError, Network, Secret
+from sandroom.api.agents import is_url
+from sandroom.api.rules import MAX_RULE_LENGTH, normalise_host, parse_rule
 from sandroom.api.units import parse_seconds, parse_size
 from sandroom.network import http1
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.requests import end_to_end, parse_request
 from sandroom.network.secrets import Masker
 from sandroom.protocol import frames
+from sandroom.rooms.features.commands import _is_shell_code
 from sandroom.rooms.features.file_details import parse_details
 from sandroom.rooms.features.files import parse_listing
 from sandroom.rooms.features.processes import OutputBuffer
+from sandroom.walls.isolate import values
 
 
 def mixed(*pieces):
@@ -70,6 +73,31 @@ def test_a_quantity_is_positive_or_refused(value):
 def test_malformed_rules(text):
     with pytest.raises(InvalidRequestError, match="Bad network rule"):
         parse_rule(text)
+
+
+@pytest.mark.parametrize("rule", ["a.example", "ssh://a.example", "GET ssh://me@a.example/a/*"])
+@pytest.mark.parametrize("pad", [str.ljust, str.rjust])
+def test_a_rule_has_a_length_limit_that_counts_its_spaces(rule, pad):
+    plain, padded = Network([rule]), Network([pad(rule, MAX_RULE_LENGTH)])
+    assert (padded.rules(), padded.ssh_rules()) == (plain.rules(), plain.ssh_rules())
+    too_long = [pad(rule, MAX_RULE_LENGTH + 1)]
+    with pytest.raises(InvalidRequestError, match="longer than 2,048 characters"):
+        Network(too_long)
+    with pytest.raises(InvalidRequestError, match="longer than 2,048 characters"):
+        Secret("a-made-up-value", hosts=too_long)
+
+
+def test_a_long_text_that_almost_matches_is_read_once():
+    """At this length, a pattern that starts again at each character would run for hours."""
+    length = 4_100_000
+    with pytest.raises(Refusal, match="whole URL"):
+        parse_request(http1.Request("GET", f"http://{'a' * length}#", [], {}, 0, False), None)
+    with pytest.raises(InvalidRequestError):
+        parse_size("memory", f"1{' ' * length}!")
+    with pytest.raises(ValueError, match=r"Unterminated|truncated"):
+        values.loads(b'"' + b'\\",' * length)
+    assert not is_url(" " * length)
+    assert not _is_shell_code(["sh", f"-{'c' * length}!", "true"], 2)
 
 
 @given(

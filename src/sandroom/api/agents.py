@@ -260,7 +260,7 @@ def _spellings(path: str) -> list[str]:
 
 def is_url(repository: str) -> bool:
     """Whether a repository is a URL, not a path. As in git, `user@host:path` is a URL."""
-    return bool(re.match(r"\s*(?!file:)([a-z+]+://|[^/@:]+@[^/@:]+:)", repository, re.IGNORECASE))
+    return bool(re.match(r"\s*+(?!file:)([a-z+]+://|[^/@:]+@[^/@:]+:)", repository, re.IGNORECASE))
 
 
 def check_prompt(prompt: str) -> bytes:

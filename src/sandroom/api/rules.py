@@ -28,7 +28,7 @@ _RULE = re.compile(
     r"(?P<authority>[^/\s]+)(?P<path>/[!-~]*)?"
 )
 _SSH_RULE = re.compile(
-    rf"\s*+(?P<methods>[A-Za-z, ]+ )?(?i:ssh)://(?:(?P<user>{SSH_USER})@)?(?P<rest>.*)", re.DOTALL
+    rf"(?P<methods>[A-Za-z, ]+ )?(?i:ssh)://(?:(?P<user>{SSH_USER})@)?(?P<rest>.*)", re.DOTALL
 )
 # Every request of Go's module protocol has one of these. An npm scope has more letters.
 _GO_REQUEST = re.compile(r"@(?:v|latest)(?![\w-])", re.IGNORECASE)
@@ -127,9 +127,16 @@ def _parse_host(pattern: str) -> str:
     return "*" + normalise_host("a" + pattern[1:])[1:]
 
 
+def _trimmed(text: str) -> str:
+    """Every rule passes here first, so no pattern sees a long text, or spaces around one."""
+    if len(text) > MAX_RULE_LENGTH:  # the error leaves the text out, since it may hold a password
+        _refuse("...", f"it is longer than {MAX_RULE_LENGTH:,} characters")
+    return text.strip()
+
+
 def parse_rule(text: str, *, any_port_by_default: bool = False) -> Rule:
-    match = _RULE.fullmatch(text.strip()) if len(text) <= MAX_RULE_LENGTH else None
-    if scp_like := re.fullmatch(r"([\w.-]+@[\w.-]+):/?(\S*/\S+)", text[:MAX_RULE_LENGTH]):
+    match = _RULE.fullmatch(text := _trimmed(text))
+    if scp_like := re.fullmatch(r"([\w.-]+@[\w.-]+):/?([^\s/]*/\S+)", text):
         _refuse(text, "for git over SSH, write ssh://{}/{}".format(*scp_like.groups()))
     if not match:
         _refuse(text, "it is not [METHOD] host[:port][/path]")
@@ -158,17 +165,17 @@ def parse_rule(text: str, *, any_port_by_default: bool = False) -> Rule:
 
 
 def is_ssh_rule(text: str) -> bool:
-    return bool(_SSH_RULE.match(text[:MAX_RULE_LENGTH]))
+    return bool(_SSH_RULE.match(_trimmed(text)))
 
 
 def parse_ssh_rule(text: str) -> SshRule:
     """Reads `[GET|POST] ssh://[user@]host[:port][/path]`. GET is a fetch, and POST a push."""
-    match = _SSH_RULE.match(text)
+    match = _SSH_RULE.match(_trimmed(text))
     assert match
-    authority, slash, path = match["rest"].strip().partition("/")
+    authority, slash, path = match["rest"].lstrip().partition("/")
     if "@" in authority:  # the error leaves the text out, since it may hold a password
         _refuse("ssh://...@...", "only a plain user name may come before the @")
-    port = "" if re.search(r":[^\]]*$", authority) else f":{SSH_PORT}"
+    port = "" if ":" in authority.rpartition("]")[2] else f":{SSH_PORT}"
     rule = parse_rule(f"{match['methods'] or ''}{authority}{port}{slash}{path}")
     if "*" in authority or rule.host == HOST_LOOPBACK or rule.methods - {"GET", "POST"}:
         _refuse(text, "an ssh:// rule names one host, as the host's ssh knows it, and GET or POST")

@@ -8,7 +8,9 @@ from fractions import Fraction
 from sandroom.api.errors import InvalidRequestError
 
 UNLIMITED = "unlimited"
-_QUANTITY = re.compile(r"\s*([0-9]{1,19}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?)\s*([a-z]*)\s*", re.ASCII)
+_QUANTITY = re.compile(
+    r"\s*([0-9]{1,19}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?)\s*+([a-z]*)\s*", re.ASCII
+)
 _BYTES: dict[str, int] = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgt", start=1)

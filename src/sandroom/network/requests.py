@@ -8,7 +8,7 @@ from sandroom.api.rules import WEB_PORTS, normalise_host, split_authority
 from sandroom.network.http1 import Headers, Request
 from sandroom.network.policy import Destination, Refusal
 
-_ABSOLUTE = re.compile(r"(https?|wss?)://([^/?#]*)([^#]*)", re.IGNORECASE)
+_ABSOLUTE = re.compile(r"(https?|wss?)://([^/?#]*+)([^#]*+)", re.IGNORECASE)
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings"}
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"host"}
 LOOPBACK_NAMES = ("127.0.0.1", "localhost")

@@ -138,7 +138,7 @@ async def find_user(room: LinuxRoom, name: str | None) -> User:
 def _is_shell_code(argv: Sequence[str], index: int) -> bool:
     """Whether that word is the code in a command such as `bash -l -c CODE`."""
     is_shell = posixpath.basename(argv[0]) in ("bash", "sh", "dash", "ash")
-    return is_shell and index > 1 and bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", argv[index - 1]))
+    return is_shell and index > 1 and bool(re.fullmatch(r"-[abd-zA-Z]*c[a-zA-Z]*", argv[index - 1]))
 
 
 def _argv_and_script(shell: str, command: str | Sequence[str]) -> tuple[list[str], str]:

@@ -16,7 +16,7 @@ from sandroom.api.tagged import MAX_DEPTH, TAG, tag
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _NOT_AN_INDEX = 2**32 - 1
 _MAX_ITEMS = 4_000_000  # with the tags, four times what the prelude sends
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)  # one with no end is read only once
 _serialise = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), check_circular=False
 ).encode
