@@ -1,16 +1,18 @@
 """Waiting on descriptors, and non-blocking sockets with or without TLS."""
 
 import asyncio
+import os
 import select
 import socket
 import ssl
 import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+T = TypeVar("T")
 CHUNK = 64 << 10
-_BULK_CHUNK = 512 << 10
+_MAX_SPLICE = 1 << 20  # the largest pipe that Linux gives an ordinary user by default
 _MAX_STREAK = 8  # reads in a row before other rooms get a turn
 
 
@@ -27,6 +29,71 @@ async def ready(fd: int, *, to_write: bool = False) -> None:
         (loop.remove_writer if to_write else loop.remove_reader)(fd)
 
 
+class _Watch:
+    """Like `ready`, but stays registered with the loop between waits, and may wake for nothing."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._is_registered = self._has_just_woken = False
+
+    def wait(self) -> asyncio.Future[None]:
+        if not self._is_registered:
+            self._loop.add_reader(self._fd, self._on_readable)
+            self._is_registered = True
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _on_readable(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+            self._has_just_woken = True
+        elif self._has_just_woken:  # the loop polls once more before the woken task can read
+            self._has_just_woken = False
+        else:  # nobody is reading, and the loop would spin
+            self.unregister()
+
+    def unregister(self) -> None:
+        if self._is_registered:
+            self._loop.remove_reader(self._fd)
+            self._is_registered = False
+
+
+def _splice(
+    source: socket.socket, sink: socket.socket, count: Callable[[int], None]
+) -> bytes | None:
+    """Moves one piece through a pipe. Returns what `sink` had no space for, or None if none moved.
+
+    The pipe lasts only for this call. Pipes count against a limit for the whole user, which stalled
+    connections could otherwise use up.
+    """
+    import fcntl
+
+    # A socket that is ready for writing can usually take half of its buffer.
+    size = min(sink.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 2, _MAX_SPLICE)
+    try:
+        reader, writer = os.pipe()
+    except OSError:  # out of descriptors, which copying does not need
+        return None
+    try:
+        with suppress(OSError):  # a small pipe is only slower
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _MAX_SPLICE)
+        try:
+            left = os.splice(source.fileno(), writer, size, flags=os.SPLICE_F_NONBLOCK)
+        except BlockingIOError:
+            return None
+        if not left:
+            return None
+        count(left)
+        with suppress(BlockingIOError):
+            left -= os.splice(reader, sink.fileno(), left, flags=os.SPLICE_F_NONBLOCK)
+        return os.read(reader, left)
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
 class AsyncSocket:
     """A connected socket with no buffer. One task may receive while another sends."""
 
@@ -36,24 +103,35 @@ class AsyncSocket:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connected
         self._streak = 0
+        self._watch: _Watch | None = None
 
-    async def _retry(self, read: Callable[[], int | bytes]) -> int | bytes:
+    def start_watching(self) -> None:
+        """Makes each wait for data cheaper, for a socket that carries many small messages.
+
+        Until `stop_watching` or `close`, nothing else may wait to read the descriptor, or close it.
+        """
+        self._watch = self._watch or _Watch(self.socket.fileno())
+
+    def stop_watching(self) -> None:
+        if self._watch:
+            self._watch.unregister()
+            self._watch = None
+
+    async def _retry(self, read: Callable[..., T], *arguments: object) -> T:
         self._streak += 1
         if self._streak % _MAX_STREAK == 0:
             await asyncio.sleep(0)
         while True:
             try:
-                return read()
+                return read(*arguments)
             except (BlockingIOError, ssl.SSLWantReadError):
                 self._streak = 0
-                await ready(self.socket.fileno())
+                await (self._watch.wait() if self._watch else ready(self.socket.fileno()))
             except ssl.SSLWantWriteError:
                 await asyncio.sleep(0.005)
 
     async def receive(self, size: int = CHUNK, flags: int = 0) -> bytes:
-        data = await self._retry(lambda: self.socket.recv(size, flags))
-        assert isinstance(data, bytes)
-        return data
+        return await self._retry(self.socket.recv, size, flags)
 
     async def send(self, data: bytes | memoryview) -> None:
         while data:
@@ -82,8 +160,10 @@ class AsyncSocket:
         """Whether a kept connection is still open, with nothing to read."""
         try:
             self.socket.recv(1)
-        except OSError as error:
-            return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return True
+        except OSError:
+            pass
         return False
 
     def _has_event(self, event: int) -> bool:
@@ -103,13 +183,29 @@ class AsyncSocket:
     async def copy_to(self, other: "AsyncSocket", count: Callable[[int], None]) -> None:
         """Copies until the peer ends its side, and calls `count` with the size of each piece."""
         buffer = memoryview(bytearray(CHUNK))
-        while size := await self._retry(lambda: self.socket.recv_into(buffer)):  # noqa: B023
-            assert isinstance(size, int)
+        while size := await self._retry(self.socket.recv_into, buffer):
             count(size)
             await other.send(buffer[:size])
-            if size == len(buffer) < _BULK_CHUNK:
-                buffer = memoryview(bytearray(_BULK_CHUNK))
+            if size == CHUNK and self._can_splice and other._can_splice:
+                await self._splice_to(other, count)
         other.end_sending()
+
+    @property
+    def _can_splice(self) -> bool:
+        return hasattr(os, "splice") and not isinstance(self.socket, ssl.SSLSocket)
+
+    async def _splice_to(self, other: "AsyncSocket", count: Callable[[int], None]) -> None:
+        """Passes on a bulk transfer inside the kernel, for as long as more of it is waiting.
+
+        Only an ordinary read can tell why nothing is: splice also stops at TCP's urgent data.
+        """
+        while True:
+            await asyncio.sleep(0)  # other rooms get a turn after each piece
+            if not other._has_event(select.POLLOUT):
+                await ready(other.socket.fileno(), to_write=True)
+            if (unsent := _splice(self.socket, other.socket, count)) is None:
+                return
+            await other.send(unsent)
 
     def end_sending(self) -> None:
         with suppress(OSError):  # the plain method: SSLSocket's would drop the TLS state
@@ -120,6 +216,7 @@ class AsyncSocket:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
+        self.stop_watching()
         if isinstance(self.socket, ssl.SSLSocket):
             with suppress(OSError, ValueError):
                 self.socket.unwrap()  # sends close_notify, without waiting for the peer's
@@ -158,6 +255,10 @@ class Server:
         self, listener: Listener, handle: Callable[[AsyncSocket], Awaitable[None]], limit: int
     ) -> None:
         listener.setblocking(False)
+        if isinstance(listener, socket.socket) and hasattr(socket, "TCP_CONGESTION"):
+            # Every client is on a loopback, where the pacing of a host's BBR only costs time.
+            with suppress(OSError):  # it may be a Unix socket
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self.port: int = listener.getsockname()[1]
         self._listener = listener
         self._handle = handle
