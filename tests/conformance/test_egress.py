@@ -280,6 +280,23 @@ def test_a_malformed_request_is_refused_and_opens_nothing(servers):
         assert room.run(f"raw({start + chr(13) + chr(10)!r})").value.endswith("hello")
 
 
+def test_a_tunnel_can_follow_a_plain_request_on_one_connection(servers):
+    plain, secure = (servers.start(lambda request: b"hello", tls=tls) for tls in (False, True))
+    code = f"""
+import http.client, ssl
+client = http.client.HTTPConnection("127.0.0.1", 31280)
+client.request("GET", "{plain.url}")
+first = client.getresponse().read()
+client.sock.sendall(b"CONNECT {secure.rule} HTTP/1.1\\r\\n\\r\\n")
+client.sock.recv(99)
+client.sock = ssl.create_default_context().wrap_socket(client.sock, server_hostname="{HOST}")
+client.request("GET", "/", headers={{"Host": "{secure.rule}"}})
+(first + client.getresponse().read()).decode()
+"""
+    with Room(network=Network([plain.rule, f"{secure.rule}/*"])) as room:
+        assert room.run(code).value == "hellohello"
+
+
 def test_an_untrusted_or_misnamed_certificate_is_refused(servers):
     good = servers.start(tls=True)
     bad = [

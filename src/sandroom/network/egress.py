@@ -1,16 +1,20 @@
 """One room's egress rules, secrets and budgets. All can change while connections are open."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from sandroom.api.audit import Audit
 from sandroom.api.rules import Rule, SshRule, parse_rule
 from sandroom.api.specs import Network, Secret
 from sandroom.network.client_settings import RegistryHost
 from sandroom.network.dialer import Dialer
+from sandroom.network.http1 import Malformed
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.secrets import Vault
+
+CONNECTION_ERRORS = (OSError, Malformed, Refusal)  # what can break off a request or a tunnel
 
 
 class Egress:
@@ -30,7 +34,7 @@ class Egress:
         # On private networks, gives a peer's address, "" if it has left, or None for another host.
         self.find_peer: Callable[[str], str | None] = lambda host: None
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
-        self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
+        self._in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._on_traffic = on_traffic
         self.logins: set[str] = set()  # the names of those secrets that are the host's own
         self.requests = self.bytes = 0  # spent so far
@@ -61,9 +65,21 @@ class Egress:
         self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
         self.close_disallowed()
 
+    @contextmanager
+    def while_allowed(self, check: Callable[[], object]) -> Iterator[None]:
+        """Runs `check` now and whenever the rules change. A later refusal cancels this task."""
+        task = asyncio.current_task()
+        assert task
+        check()
+        self._in_use[task] = check
+        try:
+            yield
+        finally:
+            del self._in_use[task]
+
     def close_disallowed(self) -> None:
         """Cancels the requests and tunnels that the current rules no longer allow."""
-        for task, check in list(self.in_use.items()):
+        for task, check in list(self._in_use.items()):
             try:
                 check()
             except Refusal:
@@ -77,6 +93,14 @@ class Egress:
     @property
     def may_inspect(self) -> bool:
         return self.policy.needs_inspection or bool(self.vault.placeholders)
+
+    def note_failure(self, target: str, error: Exception) -> Refusal:
+        """Explains why an action broke off. A budget that ran out is a denial too."""
+        if isinstance(error, Refusal):
+            self.audit.note_denial(target, error.reason, error.rule)
+            return error
+        cause = f": {error}" if isinstance(error, Malformed) else ""
+        return Refusal(f"The connection broke{cause}.", status=502)
 
     def spend_request(self) -> None:
         if self._max_requests is not None and self.requests >= self._max_requests:

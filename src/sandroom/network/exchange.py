@@ -9,6 +9,7 @@ from typing import TypeVar
 from sandroom.linux.sockets import AsyncSocket, relay
 from sandroom.network import http1
 from sandroom.network.egress import Meter
+from sandroom.network.policy import Refusal
 from sandroom.network.requests import UPGRADE, end_to_end, wants_websocket
 from sandroom.network.secrets import Masker
 
@@ -53,11 +54,12 @@ class Exchange:
         self.status: int | None = None  # once known, the server has acted on the request
         self.answered = False  # the room has been sent the head of a response
         self.room_reusable = self.server_reusable = False
+        self.failure: Refusal | None = None  # set by the caller of `run`, if that raises
         self._request = request
         self._body = http1.Body(request.length)
         self._room = room
         self._server = server
-        self._meter = meter
+        self.meter = meter
         self._masker = masker
         self._substitute = substitute
 
@@ -78,7 +80,7 @@ class Exchange:
         if response.status == 101:
             await self._send_to_server(bytes(self._room.unread))
             await self._send_to_room(bytes(self._server.unread))
-            await relay(self._room.sock, self._server.sock, self._meter.sent, self._meter.received)
+            await relay(self._room.sock, self._server.sock, self.meter.sent, self.meter.received)
         else:
             self.room_reusable = self._keeps_room_alive(response)
             self.server_reusable = response.keeps_alive and not self._server.unread
@@ -97,12 +99,12 @@ class Exchange:
             await self._send_to_server(self._next_body_piece())
 
     async def _send_to_server(self, data: bytes) -> None:
-        self._meter.sent(len(data))
+        self.meter.sent(len(data))
         with suppress(OSError):  # the response, or its absence, will say why
             await self._server.sock.send(data)
 
     async def _send_to_room(self, data: bytes) -> None:
-        self._meter.received(len(data))
+        self.meter.received(len(data))
         self.answered = self.status is not None
         await self._room.sock.send(data)
 

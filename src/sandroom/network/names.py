@@ -12,6 +12,7 @@ from sandroom.api.rules import MAX_NAMES
 
 HOSTNAME = "sandroom"
 OWN_NAMES = ("localhost", "localhost.localdomain", HOSTNAME)  # and all names under these
+_OWN_ENDINGS = tuple(f".{name}" for name in OWN_NAMES)
 
 # 240.0.0.0/5, which is reserved, and so large that two names seldom want the same address.
 _FIRST, _SIZE = 240 << 24, 1 << 27
@@ -20,7 +21,7 @@ _DROPPED_AT_ONCE = (MAX_NAMES - _PERMANENT) // 2  # more than a room has rules
 
 
 def is_own_name(name: str) -> bool:
-    return any(name == own or name.endswith(f".{own}") for own in OWN_NAMES)
+    return f".{name}".endswith(_OWN_ENDINGS)
 
 
 def stands_for_a_name(address: int) -> bool:

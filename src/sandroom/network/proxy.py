@@ -5,11 +5,8 @@ A direct connection, from a client that knows no proxy, is a tunnel whose CONNEC
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 
 from sandroom.api.errors import StoreError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS
@@ -18,33 +15,23 @@ from sandroom.network import http1
 from sandroom.network.authority import authority
 from sandroom.network.client_settings import RegistryHost
 from sandroom.network.dialer import Route
-from sandroom.network.egress import Egress, Meter
-from sandroom.network.exchange import BufferedSocket, Exchange, Substitute
+from sandroom.network.egress import CONNECTION_ERRORS, Egress, Meter
+from sandroom.network.exchange import BufferedSocket
+from sandroom.network.forwarding import Forwarder
 from sandroom.network.inside import ESTABLISHED, DialInside, serve_inside
-from sandroom.network.policy import Destination, Policy, Refusal
-from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
+from sandroom.network.policy import Destination, Refusal
+from sandroom.network.requests import (
+    Origin,
+    Outbound,
+    forwarded_origin,
+    parse_destination,
+    parse_request,
+)
 from sandroom.network.resolver import destination_of
 
 _TLS_HANDSHAKE = b"\x16"
-_READS = ("GET", "HEAD")
 _SSH_GREETING = b"SSH-"
 _CLIENT_SPEAKS_WITHIN = 0.25  # seconds, after which it may be waiting for the server
-_CONNECTION_ERRORS = (OSError, http1.Malformed, Refusal)
-
-
-def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    cause = f": {error}" if isinstance(error, http1.Malformed) else ""
-    return Refusal(f"The connection broke{cause}.", status=502)
-
-
-async def _explain_missing_login(
-    cause: str, otherwise: Substitute | None, response: http1.Response
-) -> tuple[http1.Response, BufferedSocket] | None:
-    if response.status in (401, 403):
-        raise Refusal(cause)
-    return await otherwise(response) if otherwise else None
 
 
 async def _first_to_speak(*sides: AsyncSocket, timeout: float | None = None) -> AsyncSocket | None:
@@ -57,16 +44,6 @@ async def _first_to_speak(*sides: AsyncSocket, timeout: float | None = None) -> 
         for wait in waits:
             wait.cancel()
         await asyncio.wait(waits)
-
-
-class _Upstream(NamedTuple):
-    """A kept-alive connection to a server, and the policy that allowed it."""
-
-    origin: Origin
-    policy: Policy
-    registry: RegistryHost | None
-    route: Route
-    server: BufferedSocket
 
 
 class ProxyConnection:
@@ -86,7 +63,7 @@ class ProxyConnection:
         self._egress = egress
         self._room = BufferedSocket(sock)
         self._tunnel: Origin | None = None  # set while a CONNECT tunnel is being inspected
-        self._upstream: _Upstream | None = None
+        self._forwarder = Forwarder(egress, self._room)
         self._subject = ("request", "")  # (kind, target) for the ledger
         self._speaks_http = True  # as far as is known, so that it can be sent a status
         self._awaits_established = False  # its CONNECT has no answer yet
@@ -106,7 +83,8 @@ class ProxyConnection:
         except StoreError:
             await self._refuse(Refusal("The audit log cannot be written.", status=503))
         finally:
-            self._close_upstream()
+            self._room.sock.stop_watching()
+            self._forwarder.close()
 
     @property
     def _forwarded_registry(self) -> RegistryHost | None:
@@ -146,24 +124,12 @@ class ProxyConnection:
         except Refusal as refusal:  # no denial, since the room's own ssh is tried next
             return await self._answer(refusal)
         self._subject = ("tunnel", command.url)
-        with self._while_allowed(lambda: git_ssh.check(self._egress, command)):
+        with self._egress.while_allowed(lambda: git_ssh.check(self._egress, command)):
             self._egress.spend_request()
             try:
                 await git_ssh.serve(self._egress, command, self._room.sock)
             except Refusal as failure:  # the ledger has it already
                 await self._answer(failure)
-
-    @contextmanager
-    def _while_allowed(self, check: Callable[[], object]) -> Iterator[None]:
-        """Runs `check` now and whenever the rules change. A later refusal cancels this task."""
-        task = asyncio.current_task()
-        assert task
-        check()
-        self._egress.in_use[task] = check
-        try:
-            yield
-        finally:
-            del self._egress.in_use[task]
 
     async def _establish(self) -> None:
         if self._awaits_established:
@@ -174,6 +140,7 @@ class ProxyConnection:
         """Serves a tunnel. Returns True if requests inside the tunnel are to be inspected."""
         self._subject = ("tunnel", str(to))
         sock = self._room.sock
+        sock.stop_watching()  # a plain request may have come first
         if not self._egress.must_inspect(to):
             try:
                 await self._pass_through(to, lambda: self._egress.must_inspect(to))
@@ -229,7 +196,7 @@ class ProxyConnection:
             if must_inspect():
                 raise Refusal("The tunnel now has to be inspected.")
 
-        with self._while_allowed(check):
+        with egress.while_allowed(check):
             egress.spend_request()
             policy, registry = egress.policy.for_dialling(to), egress.registries.get(to)
             route = await egress.dialer.open(policy, to, tls=False, tunnel=True, registry=registry)
@@ -249,95 +216,36 @@ class ProxyConnection:
             await route.sock.send(bytes(self._room.unread))
             await relay(self._room.sock, route.sock, meter.sent, meter.received)
             outcome = "completed"
-        except _CONNECTION_ERRORS as error:
-            reason = self._note_failure(error).reason
+        except CONNECTION_ERRORS as error:
+            reason = self._egress.note_failure(self._subject[1], error).reason
         finally:
             if outcome == "unknown":  # or the client would take what it has got for the whole
                 self._room.sock.reset_on_close()
             record_outcome(outcome, inspected=False, reason=reason, **meter.totals)
         return True
 
-    def _note_failure(self, error: Exception) -> Refusal:
-        """Explains why an action broke off. A budget that ran out is a denial too."""
-        if isinstance(error, Refusal):
-            self._egress.audit.note_denial(self._subject[1], error.reason, error.rule)
-        return _as_refusal(error)
+    def _address(self, request: http1.Request) -> tuple[Origin, Outbound]:
+        """Validates a request. Gives the server to connect to, and what to ask it for.
 
-    def _registry_for(self, to: Destination, method: str) -> RegistryHost | None:
-        """A client certificate is a login, and like the others is lent only for reading."""
-        registry = self._egress.registries.get(to)
-        if registry and method not in _READS:
-            return replace(registry, client=registry.client.without_login())
-        return registry
-
-    async def _upstream_for(
-        self, origin: Origin, policy: Policy, registry: RegistryHost | None
-    ) -> _Upstream:
-        """Reuses the last connection, unless new rules require its address to be checked again."""
-        last = self._upstream
-        if last and last[:3] == (origin, policy, registry) and last.route.sock.is_idle():
-            return last
-        self._close_upstream()
-        route = await self._egress.dialer.open(policy, origin.to, tls=origin.tls, registry=registry)
-        self._upstream = _Upstream(origin, policy, registry, route, BufferedSocket(route.sock))
-        return self._upstream
-
-    def _close_upstream(self) -> None:
-        if self._upstream:
-            self._upstream.route.sock.close()
-            self._upstream = None
+        At a forwarded port, that is the host's loopback, under the name that the room used for it.
+        """
+        if not (port := self._forwarded_port):
+            outbound = parse_request(request, self._tunnel)
+            return outbound.origin, outbound
+        tls = bool(self._forwarded_registry and self._forwarded_registry.is_https)
+        named = forwarded_origin(request, port)._replace(tls=tls)
+        return Origin(Destination(HOST_LOOPBACK, port), tls), parse_request(request, named)
 
     async def _forward(self, request: http1.Request) -> bool:
         """Sends a request to its server. Returns whether the connection can take another."""
-        port = self._forwarded_port
-        outbound = parse_request(request, forwarded_origin(request, port) if port else self._tunnel)
-        origin = outbound.origin
-        if port:
-            tls = bool(self._forwarded_registry and self._forwarded_registry.is_https)
-            origin = Origin(Destination(HOST_LOOPBACK, port), tls)
-            outbound = outbound._replace(origin=outbound.origin._replace(tls=tls))
-        egress, method, path = self._egress, request.method, outbound.path
-        self._subject = ("request", f"{method} {origin}{path}")  # a query may hold a token
-        is_allowed = self._while_allowed(lambda: egress.policy.decide(origin.to, method, path))
-        with is_allowed, ExitStack() as redirects:
-            egress.spend_request()
-            registry = self._registry_for(origin.to, method)
-            policy = egress.policy.for_dialling(origin.to, method, path)
-            upstream = await self._upstream_for(origin, policy, registry)
-            is_verified = origin.tls and (not registry or registry.is_verified)
-            # Secrets go in after the wait for a connection, in case one is revoked meanwhile.
-            headers, used, masker, withheld = egress.vault.inject(
-                origin.to, is_verified, method, path, outbound.headers, egress.logins
-            )
-            outbound = outbound._replace(headers=headers)
-            follow: Substitute | None = None
-            masker.add(upstream.route.secrets)
-            if registry and registry.follows(method, path) and not request.length:
-                from sandroom.network.redirects import Redirect
-
-                redirect = Redirect(egress, origin.to, registry, method, outbound, masker)
-                follow = redirects.enter_context(redirect).follow
-            if withheld:
-                follow = partial(_explain_missing_login, withheld, follow)
-            head, meter, failure = upstream.route.head(method, outbound), Meter(egress), None
-            exchange = Exchange(request, self._room, upstream.server, meter, masker, follow)
-            record_outcome = egress.audit.begin_action(
-                "network.request", *self._subject, secrets=used or None
-            )
-            try:
-                await exchange.run(head)
-            except _CONNECTION_ERRORS as error:
-                failure = self._note_failure(error)
-            finally:
-                unanswered = "unknown" if meter.totals["sent"] else "refused"
-                outcome = "completed" if exchange.status else unanswered
-                reason = failure.reason if failure else None
-                record_outcome(outcome, status=exchange.status, reason=reason, **meter.totals)
-        if not exchange.server_reusable:
-            self._close_upstream()
-        if failure and not exchange.answered:
-            await self._answer(failure)
-        elif not failure and not exchange.room_reusable and request.length:
+        origin, outbound = self._address(request)
+        shown = f"{request.method} {origin}{outbound.path}"  # a query may hold a token
+        self._subject = ("request", shown)
+        self._room.sock.start_watching()
+        exchange = await self._forwarder.forward(request, origin, outbound, shown)
+        if exchange.failure and not exchange.answered:
+            await self._answer(exchange.failure)
+        elif not exchange.failure and not exchange.room_reusable and request.length:
             await self._linger()
         return exchange.room_reusable
 

@@ -114,10 +114,11 @@ class ProxyDoor(NetworkDoor):
             raise OSError(errno.EHOSTUNREACH, "Its room has left the network")
         if peer:
             return AsyncSocket(await connection.dial(peer, to.port))
-        is_own = to.host == "127.0.0.1" or is_own_name(to.host)
+        if to.host != "127.0.0.1" and not is_own_name(to.host):
+            return None
         policy = self._egress.policy  # whose wildcards never lead to a loopback
         is_claimed = to.host in policy.hosts and policy.covers(to)
-        if is_own and to.port not in self._ports and not is_claimed:
+        if to.port not in self._ports and not is_claimed:
             with suppress(ConnectionRefusedError):
                 return AsyncSocket(await connection.dial("127.0.0.1", to.port))
         return None
