@@ -1,11 +1,16 @@
-"""The contenders of the rows for direct connections, and for the start of a room with a network."""
+"""The contenders of the rows for direct connections and a room's start, and the proxy's floors."""
 
 import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from sandroom import Network, Room
 from sandroom.verify.bench.peers import program
-from sandroom.verify.bench.rows.rooms import DOWNLOAD, client
-from sandroom.verify.bench.rows.work import TRUE, Work, expect
+from sandroom.verify.bench.rows.rooms import DOWNLOAD, REQUESTS, client, web_server
+from sandroom.verify.bench.rows.work import TRUE, Work, expect, run
 
 # A direct connection's time includes the lookup of its name.
 _CONNECTIONS = r"""
@@ -41,18 +46,44 @@ def connection_through_connect() -> Work:
     yield from _connections("CONNECT")
 
 
+def _download(execute: Callable[..., str], address: str, *flags: str) -> float:
+    report, url = "%{size_download} %{time_total}", f"http://{address}/large"
+    size, seconds = execute("curl", "-s", *flags, "-o", "/dev/null", "-w", report, url).split()
+    expect(int(size) == DOWNLOAD)
+    return float(seconds)
+
+
 def download_without_proxy() -> Work:
     program("curl")
     with client(in_room=True) as (execute, address):
+        yield lambda: _download(execute, address, "--noproxy", "*")
 
-        def work() -> float:
-            flags = ["-s", "--noproxy", "*", "-o", "/dev/null"]
-            report = "%{size_download} %{time_total}"
-            size, seconds = execute("curl", *flags, "-w", report, f"http://{address}/large").split()
-            expect(int(size) == DOWNLOAD)
-            return float(seconds)
 
-        yield work
+@contextmanager
+def _bare_relay() -> Iterator[str]:
+    """Yields the address of a relay to the web server. Neither it nor its client is in a room."""
+    command = [sys.executable, "-P", Path(__file__).with_name("bare_relay.py")]
+    with (
+        web_server() as port,
+        subprocess.Popen([*map(str, command), str(port)], stdout=subprocess.PIPE) as relay,
+    ):
+        try:
+            assert relay.stdout
+            yield f"127.0.0.1:{int(relay.stdout.readline())}"
+        finally:
+            relay.kill()
+
+
+def download_through_bare_relay() -> Work:
+    program("curl")
+    with _bare_relay() as address:
+        yield lambda: _download(run, address, "-p", "--proxy", address, "--noproxy", "")
+
+
+def requests_through_bare_relay() -> Work:
+    with _bare_relay() as address:
+        os.environ["HTTP_PROXY"] = f"http://{address}"
+        yield lambda: [*map(float, run(sys.executable, "-c", REQUESTS, address).split())]
 
 
 def room_with_network() -> Work:

@@ -12,7 +12,8 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
-        blocks = [b"ok"] if self.path == "/small" else [BLOCK] * (int(sys.argv[1]) // len(BLOCK))
+        is_small = self.path.endswith("/small")  # a bare relay passes a whole URL on
+        blocks = [b"ok"] if is_small else [BLOCK] * (int(sys.argv[1]) // len(BLOCK))
         self.send_response(200)
         self.send_header("Content-Length", str(sum(map(len, blocks))))
         self.end_headers()
