@@ -67,14 +67,19 @@ ROWS: dict[str, Row | UntimedRow] = {
         turns=5,
     ),
     "tunnel": Row(
-        "256 MiB through CONNECT", ["rooms.tunnel_download"], {"rooms.direct_download": 3}, turns=20
+        "256 MiB through CONNECT",
+        ["rooms.tunnel_download"],
+        {"rooms.direct_download": 1.5, "network.download_through_bare_relay": None},
+        turns=40,
+        pause=0.02,
     ),
     "request": Row(
         "a small GET through the proxy",
         ["rooms.proxied_requests"],
-        {"rooms.direct_requests": 3},
-        turns=20,
+        {"rooms.direct_requests": 2, "network.requests_through_bare_relay": None},
+        turns=40,
         in_a_row=200,
+        pause=0.02,
     ),
     "connection": Row(
         "a lookup, a direct connection and a small GET",
