@@ -1616,7 +1616,7 @@ export interface Methods {
   };
 }
 /**
- * What a room may use. A limit left as None has a safe default; "unlimited" lifts it.
+ * What a room may use. A limit that is left out has a safe default.
  */
 export interface LimitsInput {
   memory?: number | string | null;
@@ -1630,7 +1630,7 @@ export interface LimitsInput {
   gas?: number | string | null;
 }
 /**
- * Where a room may connect. An allowed host can receive anything that the room knows.
+ * Where a room may connect. All else is refused.
  */
 export interface NetworkInput {
   allow?: readonly string[];
@@ -1639,14 +1639,14 @@ export interface NetworkInput {
   max_bytes?: number | string | null;
 }
 /**
- * A value that the proxy puts into request headers for `hosts`; the room gets a placeholder.
+ * A credential that a room can use but not read.
  */
 export interface SecretInput {
   value: string;
   hosts: readonly string[];
 }
 /**
- * A host function with a budget of calls, or its own deadline in seconds.
+ * A function of yours that code in a room may call, with options for its calls.
  */
 export interface FunctionInput {
   function: HostFunction;
@@ -1962,7 +1962,7 @@ export interface AgentInfo {
   enforced: Enforced;
 }
 /**
- * What an agent did. Unless it is `ok`, `error` says why.
+ * What an agent did in one run.
  */
 export interface AgentResult {
   ok: boolean;
@@ -1979,7 +1979,7 @@ export interface AgentResult {
   seconds: number;
 }
 /**
- * Of one run, as the CLI reports it.
+ * What one run used, as the agent reports it.
  */
 export interface AgentUsage {
   input_tokens: number;
@@ -1988,7 +1988,7 @@ export interface AgentUsage {
   cost: number | null;
 }
 /**
- * A step of a run. `tool` is the CLI's own name for one.
+ * One step of an agent's run.
  */
 export interface AgentEvent {
   type: "denial" | "notice" | "output" | "text" | "tool";
@@ -2264,7 +2264,7 @@ export interface ServiceInfo {
   error: string | null;
 }
 /**
- * A host folder or file in the room: read-only, `writable`, or `copy_on_write`.
+ * A folder or file of the host that a room can see. It is read-only by default.
  */
 export interface MountInput {
   source: unknown;

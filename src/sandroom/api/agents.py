@@ -29,7 +29,7 @@ _WORD = re.compile(r"\w[\w./:@+\[\]-]{0,254}")
 
 
 class RepositoryError(SandroomError):
-    """A repository cannot be reached, read, or put in the room."""
+    """An agent's repository cannot be reached, read, or put in the room."""
 
     code = "repository_unusable"
     default_hint = "Check its URL. A private one needs git_token=."
@@ -47,7 +47,14 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
 
 
 class AgentEvent(Struct, frozen=True):
-    """A step of a run. `tool` is the CLI's own name for one."""
+    """One step of an agent's run.
+
+    Attributes:
+        type: What it is: the agent's `"text"`, its call of a `"tool"`, that tool's `"output"`, a
+            `"denial"` of a tool, or a `"notice"`.
+        text: Its content.
+        tool: The agent's own name for the tool, if it concerns one.
+    """
 
     type: EventType
     text: str
@@ -55,26 +62,49 @@ class AgentEvent(Struct, frozen=True):
 
 
 class AgentUsage(Struct, frozen=True, kw_only=True):
-    """Of one run, as the CLI reports it."""
+    """What one run used, as the agent reports it.
 
-    input_tokens: int = 0  # with those that were cached
+    Attributes:
+        input_tokens: The tokens that were sent to the model, including cached ones.
+        cached_tokens: Those of them that were cached.
+        output_tokens: The tokens that the model produced, including its reasoning.
+        cost: The cost in US dollars by the agent's own price list, or `None` if it reports none.
+    """
+
+    input_tokens: int = 0
     cached_tokens: int = 0
-    output_tokens: int = 0  # with reasoning
-    cost: float | None = None  # in US dollars, by the CLI's price list
+    output_tokens: int = 0
+    cost: float | None = None
 
 
 class AgentResult(Struct, frozen=True, kw_only=True):
-    """What an agent did. Unless it is `ok`, `error` says why."""
+    """What an agent did in one run.
+
+    Attributes:
+        ok: Whether the agent finished, no tool was denied, and the diff was made. It does not mean
+            that the work is right.
+        error: Why the run is not `ok`.
+        text: The agent's last message.
+        diff: All changes since the repository was put in the room, as text that `git apply` takes.
+        usage: The tokens and cost of this run.
+        denials: The uses of tools that were refused, as by the permission mode.
+        network_denials: What the room's network refused. That does not affect `ok`.
+        events: The steps of the run, up to 4 MiB.
+        truncated: Whether events were dropped.
+        conversation: The id with which `Agent.run` can resume this conversation.
+        stopped_by: The limit that stopped the run, if one did.
+        seconds: How long it took.
+    """
 
     ok: bool
     error: str | None
     text: str
     diff: str
     usage: AgentUsage
-    denials: list[AgentEvent]  # of tools, by the CLI's permission mode
+    denials: list[AgentEvent]
     network_denials: list[Denial] = []
     events: list[AgentEvent]
-    truncated: bool  # some events were dropped
+    truncated: bool
     conversation: str | None
     stopped_by: StoppedBy | None
     seconds: float

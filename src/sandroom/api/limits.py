@@ -42,9 +42,28 @@ class Quota(Struct, frozen=True, kw_only=True):
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What a room may use. A limit left as None has a safe default; "unlimited" lifts it.
+    """What a room may use. A limit that is left out has a safe default.
 
-    "up to 4GiB" asks for that amount, or for the tenant's ceiling if that is lower.
+    A size is a number of bytes, or text such as `"512MiB"` or `"10MB"`. A time is a number of
+    seconds, or text such as `"5m"`. `"unlimited"` lifts a limit. On a server, `"up to 4GiB"` asks
+    for that amount, or for the tenant's ceiling if that is lower.
+
+    Attributes:
+        memory: The memory of all its processes together. Past it, a process is killed. The default
+            is 512 MiB, or 128 MiB in an isolate.
+        cpus: The CPU time that it gets, in cores. Past it, the room is slowed. The default is 1.
+        processes: Its processes and threads at one time. The default is 256.
+        disk: The size of all that it writes, outside writable mounts. The default is 1 GiB, or 64
+            MiB in an isolate.
+        output: The size of each of stdout and stderr, for each call. The rest is dropped. The
+            default is 10 MiB.
+        timeout: The time for each command or cell, after which it is killed. The default is 60
+            seconds.
+        idle: The time without use after which the room sleeps. The default is 5 minutes.
+        lifetime: The time after which the room closes. The default is an hour. An `Isolate` has no
+            default.
+        gas: The steps of work that each cell may take, in an isolate only. By default there is no
+            limit.
     """
 
     memory: int | str | None = None

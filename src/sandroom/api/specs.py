@@ -83,12 +83,20 @@ def _is_dotted_name(name: str) -> bool:
 
 
 class Mount(Struct, frozen=True, forbid_unknown_fields=True):
-    """A host folder or file in the room: read-only, `writable`, or `copy_on_write`.
+    """A folder or file of the host that a room can see. It is read-only by default.
 
-    It shows everything under `source`, sockets included. A writable one is outside limits.disk.
+    The room sees everything under `source`, including sockets.
+
+    Attributes:
+        source: The path on the host, as text or a `Path`.
+        target: The path in the room. A relative one starts at `/workspace`.
+        writable: Whether the room's writes reach the host at once. They do not count against
+            `limits.disk`.
+        copy_on_write: Whether the room can write to a private copy instead. Its writes reach the
+            host only if you apply them with `Room.changes`.
     """
 
-    source: Any  # str or os.PathLike; kept as an absolute str
+    source: Any
     target: str
     writable: bool = False
     copy_on_write: bool = False
@@ -124,10 +132,24 @@ def private_mount(source: object, name: str, *, copy_on_write: bool = False) -> 
 
 
 class Network(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where a room may connect. An allowed host can receive anything that the room knows."""
+    """Where a room may connect. All else is refused.
+
+    An allowed host can receive anything that the room knows.
+
+    Attributes:
+        allow: The rules. `"example.com"` allows that host on ports 80 and 443,
+            `"*.example.com:8443"` its subdomains on that port, and `"GET example.com/v1/*"` only
+            that method under that path. `"*"` allows any public host on ports 80 and 443.
+        registries: Whether the room may download from the package registries that the host's tools
+            use, with the host's logins. `"anonymous"` allows that without the logins.
+        max_requests: The most requests and uninspected connections, together. By default there is
+            no limit.
+        max_bytes: The most traffic in both directions together, in bytes or as text such as
+            `"1GiB"`. By default there is no limit.
+    """
 
     allow: Sequence[str] = ()
-    registries: bool | Literal["anonymous"] = False  # "anonymous" lends none of the host's logins
+    registries: bool | Literal["anonymous"] = False
     max_requests: int | None = None
     max_bytes: int | str | None = None
 
@@ -167,9 +189,16 @@ class Network(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Secret(Struct, frozen=True, forbid_unknown_fields=True):
-    """A value that the proxy puts into request headers for `hosts`; the room gets a placeholder.
+    """A credential that a room can use but not read.
 
-    It opens no route: the network must allow the hosts too.
+    The room gets a placeholder. A proxy outside the room replaces that with the value in the
+    headers of requests to `hosts`. A secret opens no route, so the `Network` must allow those hosts
+    too.
+
+    Attributes:
+        value: The real value, as one line of text.
+        hosts: The hosts that may receive it, written as network rules. One with no port covers any
+            allowed port.
     """
 
     value: str
@@ -204,16 +233,23 @@ class MissingSecret(Secret, frozen=True):
 
 
 class Function(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A host function with a budget of calls, or its own deadline in seconds.
+    """A function of yours that code in a room may call, with options for its calls.
 
-    It runs on a thread of its own. With `inline`, an Isolate calls it on the thread that called
-    `run`, as a sqlite3 connection needs, and no timeout can then end the wait for it.
+    It runs in your own process, outside the sandbox, on a thread of its own.
 
-    With `approval`, a call does not run until it is approved. With `idempotent`, a call whose
-    outcome is unknown runs again when the code retries it.
-
-    `describe()` takes the `description` and the two JSON Schemas from the function's docstring and
-    annotations, unless they are stated. A stated schema only describes, and checks nothing.
+    Attributes:
+        function: The function, which can be sync or async.
+        max_calls: How many times it may run. By default there is no limit.
+        timeout: The seconds that each call may take.
+        inline: Whether an `Isolate` calls it on the thread that called `run`, as a `sqlite3`
+            connection needs. No timeout can then end the wait for it.
+        approval: Whether each call waits until it is approved.
+        idempotent: Whether it is safe to run twice. If so, a call whose outcome is unknown runs
+            again when the code retries it.
+        description: What `Room.describe` says that it does. The default is its docstring.
+        input_schema, output_schema: JSON Schemas of its keyword arguments, as one object, and of
+            its result. By default they come from its annotations. A schema that you state only
+            describes, and checks nothing.
     """
 
     function: Callable[..., Any]
@@ -223,7 +259,7 @@ class Function(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     approval: bool = False
     idempotent: bool = False
     description: str | None = None
-    input_schema: dict[str, Any] | None = None  # of its keyword arguments, as one object
+    input_schema: dict[str, Any] | None = None
     output_schema: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:

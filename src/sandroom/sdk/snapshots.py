@@ -21,19 +21,37 @@ def _id(snapshot: Snapshot | str) -> str:
 
 
 def snapshots(*, client: "Client | None" = None) -> list[Snapshot]:
-    """Returns the stored snapshots, oldest first."""
+    """Returns the stored snapshots, oldest first.
+
+    Args:
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+    """
     return call_now(client, ops.ListSnapshots())
 
 
 def remove_snapshot(snapshot: Snapshot | str, *, client: "Client | None" = None) -> None:
-    """Removes a snapshot. Rooms that started from it keep running."""
+    """Removes a snapshot. Rooms that started from it keep running.
+
+    Args:
+        snapshot: A `Snapshot`, or its id.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+    """
     call_now(client, ops.RemoveSnapshot(snapshot=_id(snapshot)))
 
 
 def export_snapshot(
     snapshot: Snapshot | str, path: StrPath, *, client: "Client | None" = None
 ) -> None:
-    """Writes a snapshot to one file, with its image unless that is the host's system."""
+    """Writes a snapshot to one file, with its image unless that is the host's system.
+
+    Args:
+        snapshot: A `Snapshot`, or its id.
+        path: The file to write on the host.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+    """
     with host_errors(), atomic_write(host_path(path), 0o644) as file:
         for offset in itertools.count(0, CHUNK):
             op = ops.ReadSnapshot(snapshot=_id(snapshot), offset=offset, length=CHUNK)
@@ -44,7 +62,19 @@ def export_snapshot(
 def import_snapshot(
     path: StrPath, *, expires_in: Seconds = None, client: "Client | None" = None
 ) -> Snapshot:
-    """Stores an exported snapshot under a new id, with a new expiry."""
+    """Stores an exported snapshot under a new id, and returns its `Snapshot`.
+
+    Args:
+        path: The file that `export_snapshot` wrote.
+        expires_in: When to remove the snapshot, in seconds or as text such as `"7d"` or
+            `"unlimited"`. The default is `SANDROOM_SNAPSHOT_DAYS`, which is 30 days unless you set
+            it.
+        client: The server to use, from `connect`. The default is the server in `SANDROOM_URL`, or
+            else this process.
+
+    Raises:
+        SnapshotError: The file is damaged or too large.
+    """
     from sandroom.sdk.transport.uploads import Blob, uploaded
 
     link, blob = link_for(client, blocks=True), Blob.of_file(host_path(path))

@@ -53,6 +53,25 @@ _AGENT_OPERATIONS: dict[type, Callable[..., ops.OnAgent[Any]]] = {
 
 
 class AgentOptions(TypedDict, total=False):
+    """The keyword arguments of `Agent` and `AsyncAgent`.
+
+    Attributes:
+        api_key: The key for the model's API. The default is `ANTHROPIC_API_KEY` or
+            `OPENAI_API_KEY`, whichever the model's provider uses.
+        base_url: Another server for the model. If `api_key` is left out, the default is
+            `ANTHROPIC_BASE_URL` or `OPENAI_BASE_URL`.
+        model: The model's name. By default the agent chooses.
+        permission_mode: Which of its tools the agent may use. The default, `"bypassPermissions"`,
+            allows all. The others are `"acceptEdits"`, `"default"` and `"plan"`, which Codex does
+            not have.
+        image: What to install the agent on: an `Image`, or a stored image's name. The default is
+            the host's system.
+        limits: What its room may use. The defaults are 2 GiB of memory, 2 CPUs, 1,024 processes, 4
+            GiB of disk, 32 MiB of output, 30 minutes for a run and 4 hours for the room.
+        wall, env, client: As for `Room`.
+        network: Where it may connect, beside the model's host and the repository.
+    """
+
     api_key: str | None
     base_url: str | None
     model: str | None
@@ -102,10 +121,7 @@ def _event_reader(on_event: OnEvent) -> OnOutput | None:
 
 
 class AsyncAgent(AsyncHandle[AgentInfo]):
-    """A coding agent in a room of its own. It starts with `init`, or its first call.
-
-    Without `api_key`, the key and the base URL come from the provider's usual variables.
-    """
+    """An `Agent` for async code. It starts with `init`, `await`, or its first call."""
 
     _noun = "agent"
     _start_hint = "Call init() first."
@@ -140,7 +156,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         return await self._link.call(op, show_progress)
 
     async def init(self) -> Self:
-        """Starts the room, after installing the agent if this is its first use."""
+        """Starts the room, and returns this handle. The first use of an agent also installs it."""
         self._check_open()
         if not self._info:
             await self._start_once(self._create)
@@ -154,6 +170,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
 
     @property
     def name(self) -> AgentName:
+        """Which agent this is."""
         return self._name
 
     @property
@@ -183,9 +200,17 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         timeout: Seconds = None,
         on_event: OnEvent = None,
     ) -> AgentResult:
-        """Runs a prompt on the room's files.
+        """Has the agent work on the files in `/workspace`, and returns an `AgentResult`.
 
-        It continues the last conversation, or the one that `resume` names. False starts a new one.
+        A run that fails raises nothing, so check `ok`.
+
+        Args:
+            prompt: What the agent should do.
+            resume: `True` continues the last conversation, and `False` starts a new one. The
+                `conversation` of an earlier result continues that one.
+            timeout: How long the run may take, in seconds or as text such as `"1h"`. The default is
+                `limits.timeout`, which is 30 minutes unless you set it.
+            on_event: A function that is called with each `AgentEvent` as it happens.
         """
         op = self._run_request(on_event, prompt=prompt, resume=resume, timeout=timeout)
         return await self._send_run(op, on_event)
@@ -200,9 +225,23 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         timeout: Seconds = None,
         on_event: OnEvent = None,
     ) -> AgentResult:
-        """Runs a prompt on a copy of a repository, which replaces any earlier one.
+        """Has the agent work on a copy of a repository, and returns an `AgentResult`.
 
-        `repo` is a URL or a local path.
+        The copy is put in `/workspace`, where it replaces any earlier one, and a new conversation
+        begins. The repository itself is never changed: apply the result's `diff` to it.
+
+        Args:
+            repo: An HTTP or HTTPS URL, or a path on the host.
+            prompt: What the agent should do.
+            ref: A branch, tag or commit to start from. The default is a URL's default branch, or a
+                checkout's files as they are now.
+            git_token: The token for a private repository's URL.
+            timeout: How long the run may take, in seconds or as text such as `"1h"`. The default is
+                `limits.timeout`, which is 30 minutes unless you set it.
+            on_event: A function that is called with each `AgentEvent` as it happens.
+
+        Raises:
+            RepositoryError: The repository cannot be reached or read.
         """
         op = self._run_request(
             on_event, prompt=prompt, ref=ref, git_token=git_token, timeout=timeout
@@ -251,7 +290,11 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Result:
-        """Runs a command in the agent's room, like `Room.exec`."""
+        """Runs a command in the agent's room, and returns its `Result`.
+
+        Args:
+            command, stdin, cwd, env, user, timeout, on_stdout, on_stderr: As for `Room.exec`.
+        """
         return await (await self._room()).exec(
             command,
             stdin=stdin,
@@ -266,7 +309,11 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
     async def read_file(
         self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
     ) -> bytes:
-        """Reads a file in the agent's room, like `Room.read_file`."""
+        """Returns the contents of a file in the agent's room.
+
+        Args:
+            path, user, max_size: As for `Room.read_file`.
+        """
         return await (await self._room()).read_file(path, user=user, max_size=max_size)
 
     async def write_file(
@@ -277,11 +324,15 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         mode: int | None = None,
         user: str | None = None,
     ) -> None:
-        """Writes a file in the agent's room, like `Room.write_file`."""
+        """Writes a file in the agent's room.
+
+        Args:
+            path, data, mode, user: As for `Room.write_file`.
+        """
         await (await self._room()).write_file(path, data, mode=mode, user=user)
 
     async def close(self) -> None:
-        """Destroys the room, with its files and conversations. Closing twice is harmless."""
+        """Destroys the room, with its files and conversations. Closing it again does nothing."""
         if info := await self._mark_closed():
             with suppress(NotFoundError):
                 await self._link.call(ops.CloseAgent(agent=info.id))

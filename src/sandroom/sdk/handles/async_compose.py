@@ -75,11 +75,45 @@ class _BindOptions(TypedDict, total=False):
 
 
 class ComposeOptions(_ReadingOptions, _RoomOptions, _BindOptions, total=False):
-    environment: Mapping[str, str] | None  # for every service, over the file's
-    images: Mapping[str, Image | str] | None  # by service, in place of its own
-    build_network: Network | None  # for builds, if it is not to be `network`
+    """The keyword arguments of `Compose` and `AsyncCompose`.
+
+    Attributes:
+        folder: Where the file's relative paths start, and the folder that it may use. The default
+            is the first file's folder.
+        env: Values for `${NAME}` in the file. `None` leaves a name unset.
+        env_files: Files of such values, which are read in place of the folder's `.env`.
+        pass_env: The variables of your environment that the file may read, as names or patterns
+            such as `"HF_*"`. By default it can read none.
+        allow_paths: Paths outside its folder that the file may read.
+        ignore: Keys to leave out where they would be refused, such as `"privileged"`.
+        profiles: The profiles whose services start too.
+        name: The project's name. The default is the file's `name`, or its folder's name.
+        network, secrets: As for `Room`, for each service that is not confined to internal networks.
+            By default, services reach only each other.
+        limits: What each service may use. The defaults are 4 GiB of memory, 4 CPUs, 4,096
+            processes, 10 GiB of disk, an hour for a command and a day for the room.
+        wall, storage, lease, sudo, mounts, functions, databases, labels, client: As for `Room`, for
+            every service.
+        copy_binds: Whether bind mounts get private copies, whose changes are discarded.
+        write_paths: Paths that bind mounts may change though they are outside the folder, or though
+            `copy_binds` is set.
+        unprotect: Protected paths, such as git hooks, that bind mounts may change.
+        environment: Environment variables for every service. They override the file's.
+        images: Images to use in place of the file's `image` or `build`, by service. Each is an
+            `Image`, or a stored image's name.
+        build_network: Where builds may connect, beside the package registries. The default is
+            `network`.
+        rebuild: Whether to pull and build every image again.
+        keep_volumes: Whether named volumes stay for the project's next stack.
+        timeout: How long the services may take to be ready once their images are, in seconds or as
+            text such as `"5m"`. By default only their lifetime limits that.
+    """
+
+    environment: Mapping[str, str] | None
+    images: Mapping[str, Image | str] | None
+    build_network: Network | None
     rebuild: bool | None
-    keep_volumes: bool | None  # named volumes stay for the project's next stack
+    keep_volumes: bool | None
     timeout: Seconds
     client: "Client | None"
 
@@ -95,7 +129,7 @@ def volume_options(project: Project, options: ComposeOptions) -> VolumeOptions:
 
 
 class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
-    """A compose project, as a mapping from each service's name to its room.
+    """A `Compose` for async code, which maps each service's name to its `AsyncRoom`.
 
     It starts with `async with` or `await`, which returns once every service is ready.
     """
@@ -177,28 +211,29 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
 
     @classmethod
     async def connect(cls, stack_id: str, *, client: "Client | None" = None) -> Self:
-        """A new handle on a stack that is open."""
+        """Returns a new handle on a stack that is running, as `Compose.connect` does."""
         return await cls._connect(link_for(client, blocks=False), stack_id)
 
     @staticmethod
     async def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
-        """Lists the open stacks, with those that are still starting or that are shared."""
+        """Returns the open stacks, as `Compose.stacks` does."""
         return await list_everywhere(link_for(client, blocks=False), ops.ListStacks())
 
     @staticmethod
     async def kept_volumes(*, client: "Client | None" = None) -> list[KeptVolumesInfo]:
-        """Lists the projects that have kept volumes."""
+        """Returns the projects that have kept their named volumes."""
         return await link_for(client, blocks=False).call(ops.ListVolumes())
 
     @staticmethod
     async def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:
-        """Removes the volumes that the project of that name has kept. Says whether it had any."""
+        """Removes the volumes that a project has kept, and returns whether it had any."""
         return await link_for(client, blocks=False).call(ops.RemoveVolumes(project=project))
 
     async def _id(self) -> str:
         return (self._info or await self._start_once(self._create)).id
 
     async def start(self) -> Self:
+        """Starts the services unless they have started, and returns this handle."""
         await self._id()
         return self
 
@@ -231,16 +266,26 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
         return self._project
 
     async def ps(self) -> list[ServiceInfo]:
-        """Gives each service's state, health and published ports, as they are now."""
+        """Returns a `ServiceInfo` for each service, with its state, health and published ports."""
         return (await self._link.call(ops.GetStack(stack=await self._id()))).services
 
     async def read_logs(self, service: str, offset: int = 0, *, wait: bool = False) -> Output:
-        """Reads a service's output from an offset on. `wait` is for some, or for its end."""
+        """Returns the next part of a service's output, as an `Output`. Use it to follow a log.
+
+        Args:
+            service: The service's name.
+            offset: The byte to start at. Pass the `offset` of the last result to go on from there.
+            wait: Whether to wait until there is more output, or it has ended.
+        """
         op = ops.ReadServiceLogs(stack=await self._id(), service=service, offset=offset, wait=wait)
         return await self._link.call(op)
 
     async def logs(self, service: str) -> str:
-        """What the service's command has printed, up to the last limits.output of it."""
+        """Returns what a service's command has printed, up to the last `limits.output` bytes.
+
+        Args:
+            service: The service's name.
+        """
         end = (await self.read_logs(service, MAX_COUNT)).offset  # it may print on for ever
         printed, offset = bytearray(), 0
         while offset < end:
@@ -250,23 +295,43 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
         return printed.decode(errors="replace")
 
     async def stop(self, service: str, *, grace_period: float | None = None) -> ServiceInfo:
-        """Stops a service, and kills every other process in its room. The room stays open."""
+        """Stops a service, and returns its `ServiceInfo`.
+
+        Every process in its room is killed, but the room stays open with its files.
+
+        Args:
+            service: The service's name.
+            grace_period: The seconds to wait for a clean stop before killing. The default is the
+                compose file's `stop_grace_period`.
+        """
         op = ops.StopService(stack=await self._id(), service=service, grace_period=grace_period)
         return await self._link.call(op)
 
     async def restart(self, service: str, *, grace_period: float | None = None) -> ServiceInfo:
-        """Stops a service if it runs, starts it again on its files, and waits until it is ready."""
+        """Starts a service again with its files, and returns its `ServiceInfo` once it is ready.
+
+        Args:
+            service: The service's name.
+            grace_period: The seconds to wait for a clean stop before killing. The default is the
+                compose file's `stop_grace_period`.
+        """
         op = ops.RestartService(stack=await self._id(), service=service, grace_period=grace_period)
         return await self._link.call(op)
 
     async def set_network(self, network: Network) -> None:
-        """Replaces the rules of each service that has a way out."""
+        """Replaces the network rules of each service that is not confined to internal networks.
+
+        Args:
+            network: The new rules.
+        """
         await self._link.call(ops.SetStackNetwork(stack=await self._id(), network=network))
 
     async def close(self, *, grace_period: float | None = None) -> None:
-        """Stops the services and destroys their rooms. Twice is harmless.
+        """Stops the services, and destroys their rooms. Closing it again does nothing.
 
-        `grace_period`, in seconds, takes the place of each service's stop_grace_period.
+        Args:
+            grace_period: The seconds to wait for a clean stop before killing. The default is the
+                compose file's `stop_grace_period`.
         """
         if info := await self._mark_closed():
             warnings: list[str] = []

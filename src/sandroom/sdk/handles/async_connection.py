@@ -86,19 +86,40 @@ class AsyncStatements(ABC):
         max_rows: int = ops.MAX_ROWS,
         timeout: Seconds = None,
     ) -> Rows:
-        """Runs a statement, or a script if there are no params, and stops reading at `max_rows`."""
+        """Runs a statement, and returns its `Rows`.
+
+        Without `params`, `sql` can be a script of several statements, whose last result is
+        returned.
+
+        Args:
+            sql: The statement, with the engine's own placeholders, such as `$1` or `?`.
+            params: The placeholders' values, as a list or a dict. They are sent apart from the SQL.
+            max_rows: The most rows to read. If there are more, the result has `truncated`.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+
+        Raises:
+            DatabaseError: The statement failed, or timed out.
+        """
         return _decode_page(
             await self._page(ops.QueryDatabase, params, sql=sql, max_rows=max_rows, timeout=timeout)
         )
 
     async def execute(self, sql: str, params: Params = None, *, timeout: Seconds = None) -> Rows:
-        """Like `query`, but always runs to the end, so `rowcount` counts every row."""
+        """Runs a statement to its end, and returns `Rows` whose `rowcount` counts every row.
+
+        Args:
+            sql, params, timeout: As for `Database.query`.
+
+        Raises:
+            DatabaseError: The statement failed, or timed out.
+        """
         return _decode_page(await self._page(ops.ExecuteSql, params, sql=sql, timeout=timeout))
 
     async def stream(
         self, sql: str, params: Params = None, *, timeout: Seconds = None
     ) -> AsyncGenerator[tuple[Any, ...]]:
-        """Yields every row of one statement, a page at a time. `timeout` is for each page."""
+        """Yields every row of one statement, as `Database.stream` does."""
         paging: dict[str, Any] = {"max_rows": _STREAMED_ROWS, "timeout": timeout}
         page = await self._page(ops.QueryDatabase, params, sql=sql, stream=True, **paging)
         database = (await self._address())["database"]
@@ -123,7 +144,10 @@ class AsyncStatements(ABC):
                     await closing
 
     async def cancel(self) -> None:
-        """Stops what is running, which then fails with SQLSTATE 57014."""
+        """Stops the statements that are running, which then fail with SQLSTATE 57014.
+
+        Call it from another thread or task.
+        """
         await self._link.call(ops.CancelSql(**await self._address()))
 
 
@@ -163,7 +187,7 @@ class _OnOneConnection(AsyncStatements):
 
 
 class AsyncTransaction(_OnOneConnection):
-    """Commits when its block ends, and rolls back if the block raises."""
+    """A `Transaction` for async code. It begins with `async with` or `await`."""
 
     def _open_operation(self, parent: dict[str, Any]) -> Operation[str]:
         return ops.BeginTransaction(**parent)
@@ -176,22 +200,26 @@ class AsyncTransaction(_OnOneConnection):
             await (self.rollback() if kind else self.commit())
 
     async def commit(self) -> None:
-        """Raises DatabaseError if the engine rolled back instead."""
+        """Commits the transaction.
+
+        Raises:
+            DatabaseError: The transaction has ended, or the engine rolled it back instead.
+        """
         where = await self._address()
         self._closed = True
         await self._link.call(ops.CommitTransaction(**where))
 
     async def rollback(self) -> None:
-        """Rolls back. It does nothing if the transaction has already ended."""
+        """Rolls the transaction back. It does nothing if the transaction has already ended."""
         await self._end(ops.RollBackTransaction)
 
     async def close(self) -> None:
-        """Rolls back, unless it was committed."""
+        """Rolls the transaction back, unless it was committed."""
         await self.rollback()
 
 
 class AsyncConnection(_OnOneConnection):
-    """A connection with settings and temporary tables of its own."""
+    """A `Connection` for async code. It opens with `async with` or `await`."""
 
     def _open_operation(self, parent: dict[str, Any]) -> Operation[str]:
         return ops.OpenConnection(database=parent["database"])
@@ -203,9 +231,9 @@ class AsyncConnection(_OnOneConnection):
         await self.close()
 
     def transaction(self) -> AsyncTransaction:
-        """A transaction on this connection."""
+        """Returns a transaction on this connection, for `async with` or `await`."""
         return AsyncTransaction(self)
 
     async def close(self) -> None:
-        """Stops its statement, and rolls its transaction back."""
+        """Closes the connection, which stops its statement and rolls its transaction back."""
         await self._end(ops.CloseConnection)

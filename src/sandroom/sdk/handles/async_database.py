@@ -18,7 +18,7 @@ from sandroom.sdk.transport.seeds import SeedFile, Seeds, seed_files
 
 
 class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
-    """A disposable database in a room. It starts with `async with`, `await`, or its first call."""
+    """A `Database` for async code. It starts with `async with`, `await`, or its first call."""
 
     _noun = "database"
 
@@ -70,6 +70,7 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         return {"database": await self._id(), "connection": None}
 
     async def start(self) -> Self:
+        """Starts the database unless it has started, and returns this handle."""
         return await self._start()
 
     @property
@@ -79,17 +80,17 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
 
     @property
     def dsn(self) -> str:
-        """A URL for PostgreSQL's clients, with the password. Its port opens on first use."""
+        """The URL for PostgreSQL's clients, as in `Database.dsn`."""
         if not self._dsn:
             self._dsn = finish(self._link.sync.call(ops.ExposeDatabase(database=self.id)))
         return self._dsn
 
     def connect(self) -> AsyncConnection:
-        """Another connection, for `async with` or `await`."""
+        """Returns another connection, for `async with` or `await`."""
         return AsyncConnection(self)
 
     def transaction(self) -> AsyncTransaction:
-        """A transaction on a connection of its own, for `async with` or `await`."""
+        """Returns a transaction on a connection of its own, for `async with` or `await`."""
         return AsyncTransaction(self)
 
     async def seed(
@@ -101,12 +102,26 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         timeout: Seconds = None,
         **options: Unpack[SeedOptions],
     ) -> int:
-        """Runs a SQL file, or loads CSV or Parquet into `table`, by default named as the file."""
+        """Loads a SQL, CSV or Parquet file, and returns the number of rows loaded into `table`.
+
+        Args:
+            path: The file on the host.
+            table: The table for a CSV or Parquet file, which is created if it is new. The default
+                is the file's name.
+            format: `"sql"`, `"csv"` or `"parquet"`, which only DuckDB reads. By default the file's
+                extension decides.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            options: How to read the file, with the keyword arguments that `Database` has for that.
+
+        Raises:
+            DatabaseError: The file cannot be loaded, or could be read in two ways.
+        """
         file = SeedFile.of(path, {"table": table, "format": format, "timeout": timeout, **options})
         return await file.load(self._link, await self._id())
 
     async def fork(self) -> Self:
-        """A new database with the same limits, and all that has been committed."""
+        """Returns a new database that starts as a copy of this one, as `Database.fork` does."""
         fork = type(self)(self.engine)
         fork._link = self._link
         fork._info = await self._link.call(ops.ForkDatabase(database=await self._id()))
@@ -122,7 +137,11 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         until: float = log_ops.END_OF_TIME,
         limit: int | None = None,
     ) -> list[Event]:
-        """The audit log, oldest first. It can still be read after the database closes."""
+        """Returns the database's audit log, oldest first. It can still be read after `close`.
+
+        Args:
+            type, text, since, until, limit: As for `Room.events`.
+        """
         room = self._info.id if self._info else await self._id()
         return await self._link.call(
             log_ops.ListEvents(
@@ -131,11 +150,11 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         )
 
     async def usage(self) -> Usage:
-        """Returns what the database's room has used."""
+        """Returns the `Usage` of the database's room."""
         room = self._info.id if self._info else await self._id()
         return await self._link.call(room_ops.GetUsage(room=room))
 
     async def close(self) -> None:
-        """Destroys the database, with its data. Closing twice is harmless."""
+        """Destroys the database, with its data. Closing it again does nothing."""
         if info := await self._mark_closed():
             await self._close_resource(ops.CloseDatabase(database=info.id))

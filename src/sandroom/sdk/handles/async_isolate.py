@@ -45,9 +45,10 @@ def _on_this_loop(callback: OnText) -> OnText:
 
 
 class AsyncIsolate:
-    """An Isolate for async code. It starts with `async with`, `await`, or its first call.
+    """An `Isolate` for async code. It starts with `async with`, `await`, or its first call.
 
-    Async host functions run on the caller's event loop.
+    Cells run on another thread, so they never hold up the event loop, and cancelling a call
+    interrupts its cell. Async host functions run on the caller's event loop.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class AsyncIsolate:
         return self._inner
 
     async def start(self) -> Self:
+        """Starts the isolate unless it has started, and returns this handle."""
         await self._started()
         return self
 
@@ -108,7 +110,7 @@ class AsyncIsolate:
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """Goes on with a cell that stopped for approval, like `Isolate.resume`."""
+        """Continues a cell that stopped for approval, like `Isolate.resume`."""
         work = partial((await self._started())._resume, approve, deny, timeout)
         return await self._interruptibly(work, on_stdout, on_stderr)
 
@@ -133,7 +135,7 @@ class AsyncIsolate:
             raise
 
     async def fork(self, **changes: Unpack[IsolateOptions]) -> Self:
-        """Returns an independent copy. It has the same options, except for `changes`."""
+        """Returns an independent copy, like `Isolate.fork`."""
         copy = type(self)()
         copy._inner = await in_own_thread(partial((await self._started()).fork, **changes))
         return copy

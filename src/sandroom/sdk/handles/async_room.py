@@ -53,7 +53,7 @@ _counting = threading.RLock()
 
 
 class AsyncRoom(AsyncHandle[RoomInfo]):
-    """A disposable room. It starts with `async with`, `await`, or its first call."""
+    """A `Room` for async code. It starts with `async with`, `await`, or its first call."""
 
     _noun = "room"
     _closed_hint = RoomClosedError.default_hint
@@ -108,13 +108,11 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         functions: Functions | None = None,
         client: "Client | None" = None,
     ) -> Self:
-        """A new handle on a room that is open, or that another process has kept or shares.
-
-        Secrets and host functions are never stored, so a kept room is given them again.
-        """
+        """Returns a new handle on an existing room, as `Room.connect` does."""
         return await cls._connect(link_for(client, blocks=False), room_id, secrets, functions)
 
     async def start(self) -> Self:
+        """Starts the room unless it has started, and returns this handle."""
         await self._id()
         return self
 
@@ -142,7 +140,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
 
     @property
     def origin(self) -> Snapshot | None:
-        """What the room was restored or forked from. It says what did not carry over."""
+        """The snapshot that the room was restored or forked from, if any."""
         return self._started().origin
 
     async def exec(
@@ -158,7 +156,28 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         on_stderr: OnText = None,
         on_approval: OnApproval = None,
     ) -> Result:
-        """Runs a command to its end: a str in bash, a list as argv. Background children live on."""
+        """Runs a command, waits for it to exit, and returns its `Result`.
+
+        A command that fails or times out raises nothing, so check `ok`. Processes that it leaves in
+        the background run on until the room closes.
+
+        Args:
+            command: A string, which bash runs, or a list of a program and its arguments.
+            stdin: The command's whole input. By default it is empty.
+            cwd: The folder to run in. The default is the room's working folder, usually
+                `/workspace`.
+            env: Environment variables to add for this command.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            on_stdout, on_stderr: Functions that are called with each piece of text as it arrives.
+            on_approval: A function that is called with each `PendingCall` of the room meanwhile. It
+                returns `True` to approve, `False` or a reason to deny, or `None` to leave the call
+                to others.
+
+        Raises:
+            SpawnError: The room has no process or memory to spare for the command.
+        """
         op = ops.Exec(
             room=await self._id(),
             command=as_command(command),
@@ -178,10 +197,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         env: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> "AsyncSession":
-        """One bash, whose folder, variables, functions and jobs persist between its commands.
-
-        With the `name` of a session that is open, as in a fork, it is a new handle on that one.
-        """
+        """Returns a bash that keeps its state between commands, as `Room.session` does."""
         from sandroom.sdk.handles.session import AsyncSession
 
         options = {"cwd": path_text(cwd) or ".", "env": as_dict(env), "user": user}
@@ -199,7 +215,25 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         on_display: OnDisplay = None,
         on_approval: OnApproval = None,
     ) -> Cell:
-        """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
+        """Runs code as a notebook runs a cell, and returns a `Cell`.
+
+        Variables persist from one call to the next, unless the result has `state_lost`. An
+        exception in the code is not raised here: it is in the result's `error`.
+
+        Args:
+            code: The source code. The value of its last expression is the result's `value`.
+            language: `"python"`, `"bash"`, `"javascript"`, `"typescript"` or `"r"`. The default is
+                Python, or JavaScript in an isolate.
+            inputs: Values to set as variables before the code runs, by name.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            on_stdout, on_stderr: Functions that are called with each piece of text as it arrives.
+            on_display: A function that is called with a `CellEvent` for each display, such as a
+                figure, as it arrives.
+            on_approval: A function that is called with each `PendingCall` of the room meanwhile. It
+                returns `True` to approve, `False` or a reason to deny, or `None` to leave the call
+                to others.
+        """
         given: dict[str, Any] = {"stream_displays": on_display is not None}
         if inputs is not None:
             from sandroom.api.inputs import fields
@@ -219,19 +253,38 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return AnsweringLink(self._link, on_approval)
 
     async def pending(self) -> list[PendingCall]:
-        """Lists the calls to host functions that wait for approval, oldest first."""
+        """Returns the calls to host functions that wait for approval, oldest first."""
         from sandroom.api.operations.approvals import ListApprovals
 
         return await self._link.call(ListApprovals(room=await self._id()))
 
     async def approve(self, call_id: str, *, by: str = "") -> None:
-        """Lets a call run: now, or in an isolate at `resume`. The ledger names the person `by`."""
+        """Lets a waiting call run: at once, or in an isolate at the next `resume`.
+
+        Args:
+            call_id: The id of a `PendingCall`.
+            by: Who approved it, for the ledger.
+
+        Raises:
+            NotFoundError: No such call is waiting.
+            ConflictError: The call has already been denied.
+        """
         from sandroom.api.operations.approvals import ApproveCall
 
         await self._link.call(ApproveCall(room=await self._id(), call=call_id, by=by))
 
     async def deny(self, call_id: str, reason: str = "", *, by: str = "") -> None:
-        """Gives the code an error, with the reason, in place of the call's result."""
+        """Refuses a waiting call. The code that made it gets an error that it can catch.
+
+        Args:
+            call_id: The id of a `PendingCall`.
+            reason: What the error tells the code.
+            by: Who denied it, for the ledger.
+
+        Raises:
+            NotFoundError: No such call is waiting.
+            ConflictError: The call has already been approved.
+        """
         from sandroom.api.operations.approvals import DenyCall
 
         await self._link.call(DenyCall(room=await self._id(), call=call_id, reason=reason, by=by))
@@ -247,9 +300,19 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """Goes on with an isolate's cell that stopped for approval, like `Isolate.resume`.
+        """Continues an isolate's cell that stopped for approval, and returns its next `Cell`.
 
-        With `wait`, it first waits until others have answered the rest of the calls.
+        Args:
+            approve: The ids of the calls to run.
+            deny: The ids of the calls to refuse, or a dict from each id to the reason.
+            by: Who answered, for the ledger.
+            wait: Whether to wait first until others have answered the remaining calls.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            on_stdout, on_stderr: Functions that are called with each piece of text as it arrives.
+
+        Raises:
+            UnsupportedError: The room is not an isolate. On other walls the code waits in its call.
         """
         from sandroom.api.operations.approvals import ResumeCell
 
@@ -258,13 +321,18 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return await call_streaming(self._link, op, on_stdout, on_stderr)
 
     async def describe(self, language: str | None = None) -> str:
-        """Declares the host functions for a prompt: in Python, or for an isolate in TypeScript."""
+        """Returns declarations of the host functions, to put in a model's prompt.
+
+        Args:
+            language: `"python"` or `"typescript"`. The default is Python, or TypeScript in an
+                isolate.
+        """
         from sandroom.api.operations.functions import DescribeFunctions
 
         return await self._link.call(DescribeFunctions(room=await self._id(), language=language))
 
     async def interrupt(self) -> None:
-        """Stops the cell that is running. In Python, it raises KeyboardInterrupt."""
+        """Stops the cell that is running, if any. Python code gets a `KeyboardInterrupt`."""
         await self._link.call(ops.InterruptCell(room=await self._id()))
 
     async def spawn(
@@ -280,10 +348,23 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         timeout: Seconds = None,
         backpressure: bool = False,
     ) -> AsyncProcess:
-        """Starts a command, by default with no timeout.
+        """Starts a command without waiting for it, and returns its `Process`.
 
-        Output past limits.output pushes out the oldest. With `backpressure` none is lost: the
-        process waits until it is read.
+        Args:
+            command: A string, which bash runs, or a list of a program and its arguments.
+            pty: Whether to give the command a terminal.
+            rows, columns: The size of that terminal, in characters.
+            cwd: The folder to run in. The default is the room's working folder, usually
+                `/workspace`.
+            env: Environment variables to add for this command.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+            timeout: When to kill it, in seconds or as text such as `"5m"`. By default it has no
+                timeout.
+            backpressure: Whether the process waits for you to read its output. Otherwise only the
+                last `limits.output` bytes are kept.
+
+        Raises:
+            SpawnError: The room has no process or memory to spare for the command.
         """
         op = ops.Spawn(
             room=await self._id(),
@@ -300,11 +381,18 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return AsyncProcess(self._link, op.room, await self._link.call(op))
 
     async def processes(self) -> list[ProcessInfo]:
-        """Lists the spawned processes that are running or have ended recently."""
+        """Returns the spawned processes that are running or have ended recently."""
         return await self._link.call(ops.ListProcesses(room=await self._id()))
 
     async def attach(self, process_id: str) -> AsyncProcess:
-        """A new handle on a spawned process. It reads from the oldest output still kept."""
+        """Returns a new `Process` for a spawned process, which reads from its oldest kept output.
+
+        Args:
+            process_id: The `id` of a `Process` or a `ProcessInfo`.
+
+        Raises:
+            NotFoundError: The room has no such process.
+        """
         for info in await self.processes():
             if info.id == process_id:
                 return AsyncProcess(self._link, self.id, info)
@@ -321,7 +409,18 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def read_file(
         self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
     ) -> bytes:
-        """Returns the whole file. `max_size` defaults to limits.disk."""
+        """Returns the whole contents of a file.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+            max_size: The most to read, in bytes or as text such as `"10MiB"`. The default is
+                `limits.disk`.
+
+        Raises:
+            FileError: The file cannot be read, or is larger than `max_size`.
+        """
         transfer = await self._transfer(user, max_size)
         return await transfer.read(path_text(path))
 
@@ -333,7 +432,22 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         mode: int | None = None,
         user: str | None = None,
     ) -> None:
-        """Writes all of the data or none, and makes missing folders. An open file is streamed."""
+        """Writes a file, and makes any missing folders above it.
+
+        The file changes only once all of the data has arrived, so a write that fails leaves the old
+        contents.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            data: Text, which is written as UTF-8, or bytes, or an open file, which is streamed.
+            mode: The file's permission bits, such as `0o755`. By default an existing file keeps its
+                own.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+
+        Raises:
+            DiskFullError: The data does not fit in `limits.disk`.
+        """
         if isinstance(data, str | bytes | bytearray | memoryview):
             data = io.BytesIO(as_bytes(data))
         if not hasattr(data, "read"):
@@ -349,25 +463,61 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def list_files(
         self, path: StrPath = ".", *, recursive: bool = False, user: str | None = None
     ) -> list[FileInfo]:
+        """Returns a `FileInfo` for each entry of a folder, sorted by name.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            recursive: Whether to include what is in its subfolders.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         return await self._link.call(
             ops.ListFiles(**await self._file_fields(path, user), recursive=recursive)
         )
 
     async def stat(self, path: StrPath, *, user: str | None = None) -> FileInfo:
-        """Describes a file. A symlink is described, not followed."""
+        """Returns the `FileInfo` of a path. A symlink is described, and not followed.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         return await self._link.call(ops.Stat(**await self._file_fields(path, user)))
 
     async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
-        """Makes a folder and its parents. It is no error if the folder exists."""
+        """Makes a folder, and any missing folders above it. It is no error if it exists.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         await self._link.call(ops.MakeFolder(**await self._file_fields(path, user)))
 
     async def move(self, source: StrPath, destination: StrPath, *, user: str | None = None) -> None:
+        """Moves or renames a file or folder within the room.
+
+        Args:
+            source: Its path now.
+            destination: Its new path, whose parent folder must exist. A file that is there is
+                replaced.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         op = ops.Move(**await self._file_fields(source, user), destination=path_text(destination))
         await self._link.call(op)
 
     async def remove(
         self, path: StrPath, *, recursive: bool = True, user: str | None = None
     ) -> None:
+        """Removes a file or folder. A path that does not exist raises `FileNotFoundError`.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            recursive: Whether to remove a folder with its contents. Otherwise it must be empty.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         await self._link.call(
             ops.Remove(**await self._file_fields(path, user), recursive=recursive)
         )
@@ -375,14 +525,31 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def watch(
         self, path: StrPath = ".", *, recursive: bool = True, user: str | None = None
     ) -> AsyncWatch:
-        """Watches a folder. Every change after this call returns is reported."""
+        """Returns a `Watch` that reports every change in a folder from now on.
+
+        Args:
+            path: The path in the room. A relative one starts at the working folder, usually
+                `/workspace`.
+            recursive: Whether to include changes in its subfolders.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         op = ops.StartWatch(**await self._file_fields(path, user), recursive=recursive)
         return AsyncWatch(self._link, op.room, await self._link.call(op))
 
     async def upload(
         self, source: StrPath, target: StrPath | None = None, *, user: str | None = None
     ) -> None:
-        """Streams a host file or folder to `target`, by default its own name in /workspace."""
+        """Copies a file or folder from the host into the room.
+
+        Symlinks in a folder stay symlinks. A FIFO, socket or device is left out, with a
+        `SandroomWarning`.
+
+        Args:
+            source: The path on the host.
+            target: The path that the copy gets in the room. The default is its own name, in the
+                working folder.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+        """
         transfer = await self._transfer(user)
         name = os.path.basename(os.path.abspath(host_path(source)))
         with host_errors():
@@ -397,7 +564,19 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         user: str | None = None,
         max_size: int | str | None = None,
     ) -> list[Path]:
-        """Streams a file, or a folder's regular files, to the host, and lists what it wrote."""
+        """Copies a file or folder from the room to the host, and returns the files that it wrote.
+
+        Only regular files and folders are copied. A `SandroomWarning` names anything else.
+
+        Args:
+            source: The path in the room.
+            target: The path that the copy gets on the host.
+            only: A function that gets the `FileInfo` of each entry of a folder, and returns whether
+                to copy it.
+            user: The room's user to act as, such as `"root"`. The default is the room's own user.
+            max_size: The most to read, in bytes or as text such as `"10MiB"`. The default is
+                `limits.disk`.
+        """
         transfer = await self._transfer(user, max_size)
         mounts = self._started().doors.get("mounts", ())  # each is SOURCE:TARGET:MODE
         writable = [mount.rsplit(":/", 1)[0] for mount in mounts if mount.endswith(":rw")]
@@ -405,36 +584,73 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
             return await transfer.download(path_text(source), host_path(target), only, writable)
 
     async def changes(self, target: StrPath | None = None) -> AsyncChanges:
-        """What was changed in the copy-on-write mount at `target`, or in the only one."""
+        """Returns the `Changes` that the room has made in a copy-on-write mount.
+
+        Args:
+            target: The mount's path in the room. It can be left out if there is only one such
+                mount.
+
+        Raises:
+            ConflictError: There are more than 256 MiB of changes. The room keeps them.
+        """
         op = ops.ReadChanges(room=await self._id(), target=path_text(target))
         return AsyncChanges(self._link, op.room, await self._link.call(op))
 
     async def set_network(self, network: Network, *, extend: bool = False) -> None:
-        """Replaces the rules, and cuts what they no longer allow. Budgets count from the start.
+        """Replaces the room's network rules, and cuts connections that they no longer allow.
 
-        With `extend`, it adds to the rules.
+        Args:
+            network: The new rules. What the room has used since it started counts against their
+                budgets.
+            extend: Whether to add to the current rules instead of replacing them.
         """
         await self._link.call(ops.SetNetwork(room=await self._id(), network=network, extend=extend))
 
     async def set_secret(self, name: str, secret: Secret) -> None:
-        """Adds or rotates a secret. The placeholder stays the same."""
+        """Adds a secret, or changes one's value, from the next request on.
+
+        A secret that is changed keeps its placeholder, so running programs need no restart.
+
+        Args:
+            name: The name of the variable that holds the placeholder.
+            secret: The value, and the hosts that may receive it.
+        """
         secret = checked("secret", secret, Secret)
         await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=secret))
 
     async def revoke_secret(self, name: str) -> None:
-        """Withdraws a secret. From the next request on, its placeholder is sent unchanged."""
+        """Withdraws a secret. From the next request on, its placeholder is sent unchanged.
+
+        Args:
+            name: The name under which the secret was given.
+
+        Raises:
+            NotFoundError: The room has no such secret.
+        """
         await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=None))
 
     async def expose(self, port: int) -> str:
-        """A URL on the host's loopback for the room's port. Any local program can use it."""
+        """Makes a TCP port of the room reachable from outside, and returns its URL.
+
+        The URL is on the host's loopback, where any local program can use it. Through a server, it
+        is a preview URL of that server.
+
+        Args:
+            port: The port on which a program in the room listens.
+        """
         return await self._link.call(ops.Expose(room=await self._id(), port=port))
 
     async def ports(self) -> dict[int, str]:
-        """The URL of each exposed port. It does not wake the room."""
+        """Returns the URL of each exposed port, by port. It does not wake a sleeping room."""
         found = await self._link.call(ops.ListPorts(room=await self._id()))
         return {each.port: each.url for each in found}
 
     async def unexpose(self, port: int) -> None:
+        """Closes an exposed port, and the connections to it.
+
+        Args:
+            port: The port that was passed to `expose`.
+        """
         await self._link.call(ops.Unexpose(room=await self._id(), port=port))
 
     async def events(
@@ -446,7 +662,15 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         until: float = log_ops.END_OF_TIME,
         limit: int | None = None,
     ) -> list[Event]:
-        """The room's audit log, oldest first. It can still be read after the room closes."""
+        """Returns the room's audit log, oldest first. It can still be read after the room closes.
+
+        Args:
+            type: Only events of this type and those under it. `"network"` covers
+                `"network.denied"`.
+            text: Only events that contain this text, ignoring case.
+            since, until: Only events from one Unix time, and before another.
+            limit: Only the newest events, up to this many.
+        """
         return await self._link.call(
             log_ops.ListEvents(
                 room=await self._id(), type=type, text=text, since=since, until=until, limit=limit
@@ -454,22 +678,35 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         )
 
     async def actions(self) -> list[Action]:
-        """The room's outbound requests and host-function calls, and how each ended."""
+        """Returns the room's outbound requests and host-function calls, and how each ended."""
         return await self._link.call(log_ops.ListActions(room=await self._id()))
 
     async def usage(self) -> Usage:
-        """Returns what the room has used, as measured from the host.
+        """Returns the room's `Usage`, as measured from the host.
 
-        It does not wake the room, and works after the room has closed.
+        It does not wake a sleeping room, and still works after the room has closed.
         """
         return await self._link.call(ops.GetUsage(room=await self._id()))
 
     async def versions(self) -> Versions:
-        """Returns the versions of the kernel, runtime and image that the room runs on."""
+        """Returns the `Versions` of the kernel, runtime and image that the room runs on."""
         return await self._link.call(ops.GetVersions(room=await self._id()))
 
     async def snapshot(self, *, expires_in: Seconds = None, files_only: bool = False) -> Snapshot:
-        """Saves the room's state, for `Room(snapshot=...)`. Its processes pause meanwhile."""
+        """Saves the room's state, and returns a `Snapshot` from which new rooms can start.
+
+        The room's processes are paused meanwhile. A container's snapshot has only its files. On the
+        other walls it has the room's memory too.
+
+        Args:
+            expires_in: When to remove the snapshot, in seconds or as text such as `"7d"` or
+                `"unlimited"`. The default is `SANDROOM_SNAPSHOT_DAYS`, which is 30 days unless you
+                set it.
+            files_only: Whether to save only the files, on any wall.
+
+        Raises:
+            DiskFullError: The host has no space for the snapshot.
+        """
         return await self._link.call(
             snapshot_ops.TakeSnapshot(
                 room=await self._id(), expires_in=expires_in, files_only=files_only
@@ -479,9 +716,19 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def restore(
         self, snapshot: Snapshot | str, *, files_only: bool = False, drop_changes: bool = False
     ) -> None:
-        """Rolls the room back to a snapshot, with the same id, limits, doors and exposed ports.
+        """Rolls the room back to a snapshot. If that fails, the room is as it was.
 
-        Unapplied changes in a copy-on-write mount make it fail, unless `drop_changes`.
+        The room keeps its id, limits, doors and exposed ports. Mounts are not rolled back.
+
+        Args:
+            snapshot: A `Snapshot`, or its id.
+            files_only: Whether to take only the snapshot's files, and not its processes and memory.
+            drop_changes: Whether to discard changes in copy-on-write mounts that have not been
+                applied.
+
+        Raises:
+            ConflictError: There are such changes, and `drop_changes` is false.
+            SnapshotError: The snapshot is damaged.
         """
         op = snapshot_ops.RestoreRoom(
             room=await self._id(),
@@ -492,22 +739,31 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         self._info = await self._link.call(op)
 
     async def fork(self) -> Self:
-        """A new room with the same limits and doors, and what a snapshot would capture."""
+        """Returns a new room that starts as a copy of this one, as `Room.fork` does."""
         return await self._existing(self._link, ops.ForkRoom(room=await self._id()))
 
     async def set_lifetime(self, lifetime: float | str) -> None:
-        """Makes the room close when `lifetime` has passed, counted from now."""
+        """Sets when the room closes, in place of its earlier lifetime.
+
+        Args:
+            lifetime: The time from now, in seconds or as text such as `"2h"` or `"unlimited"`.
+        """
         await self._link.call(ops.SetLifetime(room=await self._id(), lifetime=lifetime))
 
     async def sleep(self, *, to_disk: bool = False) -> None:
-        """Pauses the room's processes until its next use.
+        """Freezes the room's processes until its next use, so that it uses no CPU.
 
-        On disk it gives its memory back. A container then keeps only its files.
+        Args:
+            to_disk: Whether to free its memory too. A container then keeps only its files, and its
+                processes end.
         """
         await self._link.call(ops.SleepRoom(room=await self._id(), to_disk=to_disk))
 
     async def close(self) -> None:
-        """Destroys the room with its processes and files, kept or not. Twice is harmless."""
+        """Destroys the room with its processes and files, even if it is a kept one.
+
+        Closing it again does nothing.
+        """
         if info := await self._mark_closed():
             with suppress(NotFoundError):  # it closed so long ago that the engine has forgotten it
                 await self._link.call(ops.CloseRoom(room=info.id))

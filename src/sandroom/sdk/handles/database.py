@@ -27,7 +27,12 @@ class _Statements:
     def stream(
         self, sql: str, params: Params = None, *, timeout: Seconds = None
     ) -> Iterator[tuple[Any, ...]]:
-        """Every row of one statement, a page at a time. `timeout` is for each page."""
+        """Yields every row of one statement as a tuple, fetching a page of rows at a time.
+
+        Args:
+            sql, params: As for `Database.query`.
+            timeout: How long each page may take. The default is `limits.timeout`.
+        """
         rows = self._inner.stream(sql, params, timeout=timeout)
         try:
             yield from iterate(rows)
@@ -40,7 +45,10 @@ class _Statements:
 
 
 class Transaction(_Statements):
-    """Commits when its block ends, and rolls back if the block raises."""
+    """A database transaction, which `Database.transaction` returns.
+
+    In a `with` block, it commits when the block ends, and rolls back if the block raises.
+    """
 
     _inner: AsyncTransaction
 
@@ -56,7 +64,10 @@ class Transaction(_Statements):
 
 
 class Connection(_Statements):
-    """A connection with settings and temporary tables of its own."""
+    """A connection with its own settings and temporary tables, which `Database.connect` returns.
+
+    Use it in a `with` block, or call `close`.
+    """
 
     _inner: AsyncConnection
 
@@ -67,14 +78,24 @@ class Connection(_Statements):
         self.close()
 
     def transaction(self) -> Transaction:
-        """A transaction on this connection."""
+        """Begins a `Transaction` on this connection, and returns it."""
         return Transaction(self._inner.transaction())
 
     close = blocking(AsyncConnection.close)
 
 
 class Database(Handle, _Statements):
-    """A disposable database in a room, ready when the constructor returns. Safe across threads."""
+    """A disposable SQL database in a room of its own, with no network.
+
+    It is ready when the constructor returns. Use it in a `with` block, or call `close`, to destroy
+    it. Threads can share one `Database`.
+
+    Args:
+        engine: `"postgres"`, `"sqlite"` or `"duckdb"`.
+        seed: A SQL, CSV or Parquet file on the host to load first, or a list of them.
+        limits, storage, wall, client: As for `Room`, with the same defaults. So the database closes
+            after an hour, and its data counts against `limits.disk`.
+    """
 
     _inner: AsyncDatabase
 
@@ -103,6 +124,7 @@ class Database(Handle, _Statements):
 
     @property
     def engine(self) -> EngineName:
+        """Which database engine this is."""
         return self._inner.engine
 
     @property
@@ -112,19 +134,23 @@ class Database(Handle, _Statements):
 
     @property
     def dsn(self) -> str:
-        """A URL for PostgreSQL's clients, with the password. Its port opens on first use."""
+        """A URL with the password, for psql and any other PostgreSQL client.
+
+        Reading it opens a port on the loopback of the machine that runs the room. SQLite and DuckDB
+        have none.
+        """
         return self._inner.dsn
 
     def connect(self) -> Connection:
-        """Opens another connection, with settings and temporary tables of its own."""
+        """Opens another `Connection`, with its own settings and temporary tables."""
         return Connection(self._inner.connect())
 
     def transaction(self) -> Transaction:
-        """Begins a transaction on a connection of its own."""
+        """Begins a `Transaction` on a connection of its own, and returns it."""
         return Transaction(self._inner.transaction())
 
     def fork(self) -> Self:
-        """A new database with the same limits, and all that has been committed."""
+        """Returns a new `Database` with the same limits, and a copy of all that is committed."""
         fork = object.__new__(type(self))
         fork._inner = finish(self._inner.fork())
         return fork

@@ -96,7 +96,7 @@ class AsyncResource(ABC, Generic[Info]):
 
     @property
     def id(self) -> str:
-        """The id of the room. A database, an agent or a stack has that of its first room."""
+        """The id of the room. A database, an agent or a stack has the id of its first room."""
         return self._started().id
 
 
@@ -112,10 +112,15 @@ class AsyncHandle(AsyncResource[RoomLike]):
 
     @property
     def enforced(self) -> Enforced:
+        """The limits and protections that really hold for the room."""
         return self._started().enforced
 
     @property
     def state(self) -> State:
+        """Whether the room is `"running"`, `"sleeping"` or `"closed"`.
+
+        On a server, this is the last state that the server announced, so reading it never waits.
+        """
         if self._closed:
             return "closed"
         if not self._link.blocks:  # a property cannot await, and must not stall the event loop
@@ -146,13 +151,15 @@ class Handle(ABC):
 
     @property
     def id(self) -> str:
-        """The id of the room. A database or an agent has the same id as its room."""
+        """The id of the room, which `Room.connect` and the audit log use."""
         return self._started().id
 
     @property
     def enforced(self) -> Enforced:
+        """The limits and protections that really hold for the room."""
         return self._started().enforced
 
     @property
     def state(self) -> State:
+        """Whether the room is `"running"`, `"sleeping"` or `"closed"`."""
         return "closed" if self._inner._closed else self._started().state

@@ -41,6 +41,22 @@ _entered: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("e
 
 
 class IsolateOptions(TypedDict, total=False):
+    """The keyword arguments of `Isolate` and `AsyncIsolate`.
+
+    Attributes:
+        limits: What it may use. `Limits` has the defaults.
+        functions: Your own functions that the code may call as `host.NAME(...)`, by name. Wrap one
+            in `Function` to set its options.
+        modules: What the code may import, by name. A `str` is source code, and a `Path` is a file,
+            a folder or an npm package on the host.
+        env: The contents of `process.env`, which is empty by default.
+        seed: A seed that makes `Math.random` and `crypto` repeat, so that they are no longer
+            secret. It also starts a virtual clock at 0, unless you pass `clock`.
+        clock: Where a virtual clock starts, as a Unix time or a time with a zone, or `"real"` for
+            the host's clock. By default each cell starts at the real time, but cannot time its own
+            work.
+    """
+
     limits: Limits | None
     functions: Mapping[str, Function | Callable[..., Any]] | None
     modules: Modules | None
@@ -50,9 +66,20 @@ class IsolateOptions(TypedDict, total=False):
 
 
 class Isolate:
-    """A JavaScript sandbox with no doors but those given here.
+    """A sandbox for JavaScript and TypeScript that runs inside your own process, on any system.
 
-    It is safe across threads: cells run one at a time.
+    The code reaches only what you grant here. For `fetch` and the audit log, use
+    `Room(wall="isolate")` instead. Use it in a `with` block, or call `close`. Threads can share one
+    `Isolate`, and its cells run one at a time.
+
+    Args:
+        snapshot: The bytes from `Isolate.snapshot`, to start from that state.
+        trust_guest: Whether to run a WebAssembly module in the snapshot that is not one of
+            Sandroom's released builds. The module enforces the limits, so pass this only for your
+            own snapshots.
+
+    Raises:
+        SnapshotError: The snapshot is damaged, or needs a module that is missing or not trusted.
     """
 
     __slots__ = (
@@ -154,7 +181,22 @@ class Isolate:
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """Runs a cell, with its promises and timers. Variables persist, unless `state_lost`."""
+        """Runs code, waits for its promises and timers, and returns a `Cell`.
+
+        Variables persist from one call to the next, unless the result has `state_lost`. An
+        exception in the code is not raised here: it is in the result's `error`.
+
+        Args:
+            code: The source code. The value of its last expression is the result's `value`.
+            language: `"javascript"`, which is the default, or `"typescript"`.
+            inputs: Values to set as variables before the code runs, by name.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            on_stdout, on_stderr: Functions that are called with each piece of text as it arrives.
+
+        Raises:
+            ConflictError: An earlier cell is waiting for approval.
+        """
         return self._run(code, language, inputs, timeout, on_stdout, on_stderr, None)
 
     def _run(
@@ -175,7 +217,7 @@ class Isolate:
         return self._execute(work, timeout, on_stdout, on_stderr, on_start)
 
     def pending(self) -> list[PendingCall]:
-        """Lists the calls for which a cell has stopped, here or before the snapshot."""
+        """Returns the calls that a stopped cell waits to have approved, even from a snapshot."""
         self._check_open()
         return self._runtime.pending()
 
@@ -188,9 +230,19 @@ class Isolate:
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """Answers pending calls by their ids, and goes on with the cell that stopped for them.
+        """Answers pending calls, continues the cell that made them, and returns its next `Cell`.
 
-        `deny` may be a dict with the reason for each. Calls that are left out stay pending.
+        Calls that you leave out stay pending.
+
+        Args:
+            approve: The ids of the calls to run.
+            deny: The ids of the calls to refuse, or a dict from each id to the reason.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            on_stdout, on_stderr: Functions that are called with each piece of text as it arrives.
+
+        Raises:
+            ConflictError: No cell is waiting, or a copy of the isolate has already run the call.
         """
         return self._resume(approve, deny, timeout, on_stdout, on_stderr, None)
 
@@ -237,7 +289,11 @@ class Isolate:
         return cell
 
     def describe(self, language: str | None = None) -> str:
-        """Declares the host functions for a prompt, in "typescript" or else "python"."""
+        """Returns declarations of the host functions, to put in a model's prompt.
+
+        Args:
+            language: `"typescript"`, which is the default, or `"python"`.
+        """
         from sandroom.api.declarations import describe
 
         return describe(self._runtime.grants.functions, language or "typescript")
@@ -252,34 +308,57 @@ class Isolate:
             return self._runtime.state()
 
     def snapshot(self, *, with_guest: bool = True) -> bytes:
-        """Saves variables, closures, pending promises and files, for `Isolate(snapshot=...)`.
+        """Returns the isolate's state as bytes, for `Isolate(snapshot=...)`.
 
-        Without the guest, which is the WebAssembly module, the snapshot is far smaller, but only
-        the same build of the guest can open it.
+        The state includes variables, closures, pending promises and files.
+
+        Args:
+            with_guest: Whether to include the WebAssembly module that runs the code. Without it the
+                snapshot is far smaller, but only the same build of that module can open it.
         """
         from sandroom.walls.isolate import snapshots
 
         return snapshots.encode(self._state(), with_guest)
 
     def fork(self, **changes: Unpack[IsolateOptions]) -> Self:
-        """Returns an independent copy. It has the same options, except for `changes`."""
+        """Returns a new `Isolate` that starts as a copy of this one.
+
+        Args:
+            changes: Options of `Isolate` that are to differ in the copy.
+        """
         return object.__new__(type(self))._start(self._options | changes, self._loop, self._state())
 
     def read_file(self, path: StrPath) -> bytes:
+        """Returns the contents of one of the isolate's files.
+
+        Args:
+            path: The path in the isolate. A relative one starts at `/workspace`.
+        """
         self._check_open()
         return self._runtime.read_file(_path(path))
 
     def write_file(self, path: StrPath, data: str | bytes) -> None:
-        """Writes a file, and makes missing folders. A relative path starts at /workspace."""
+        """Writes a file in the isolate, and makes any missing folders above it.
+
+        Args:
+            path: The path in the isolate. A relative one starts at `/workspace`.
+            data: Bytes, or text, which is written as UTF-8.
+        """
         self._check_open()
         self._runtime.write_file(_path(path), checked("data", as_bytes(data), bytes))
 
     def list_files(self, path: StrPath = ".", *, recursive: bool = False) -> list[FileInfo]:
+        """Returns a `FileInfo` for each entry of one of the isolate's folders.
+
+        Args:
+            path: The path in the isolate. A relative one starts at `/workspace`.
+            recursive: Whether to include what is in its subfolders.
+        """
         self._check_open()
         return self._runtime.list_files(_path(path), recursive)
 
     def close(self) -> None:
-        """Stops a running cell, and frees the memory. Closing twice is harmless."""
+        """Stops any running cell, and frees the memory. Closing it again does nothing."""
         self._closed = True
         self.interrupt()
         with (

@@ -48,7 +48,7 @@ async def call_streaming(
 
 
 class AsyncProcess:
-    """A spawned process. Iterating gives its stdout and stderr as text, in order of arrival."""
+    """A `Process` for async code, which `AsyncRoom.spawn` returns. Read it with `async for`."""
 
     def __init__(self, link: Link, room: str, info: ProcessInfo) -> None:
         self.id = info.id
@@ -60,7 +60,7 @@ class AsyncProcess:
         self._decoders = {"stdout": new_decoder("replace"), "stderr": new_decoder("replace")}
 
     async def output(self) -> AsyncIterator[tuple[StreamName, bytes]]:
-        """Yields ("stdout" or "stderr", bytes) from where this handle left off, to the end."""
+        """Yields the output as bytes, as `Process.output` does."""
         ended = False
         while self._unread or not ended:
             if self._unread:
@@ -87,22 +87,33 @@ class AsyncProcess:
             yield rest
 
     async def write(self, data: str | bytes) -> None:
-        """Writes to stdin, and waits while the process is not reading."""
+        """Writes to the process's stdin, and waits while the process is not reading.
+
+        Args:
+            data: Bytes, or text, which is sent as UTF-8.
+        """
         await self._link.call(ops.WriteInput(room=self._room, process=self.id, data=as_bytes(data)))
 
     async def close_stdin(self) -> None:
-        """Ends stdin. On a terminal, this types Ctrl-D."""
+        """Ends the process's input. On a terminal, this types Ctrl-D."""
         await self._link.call(ops.WriteInput(room=self._room, process=self.id, end=True))
 
     async def resize(self, rows: int, columns: int) -> None:
+        """Changes the size of the process's terminal.
+
+        Args:
+            rows, columns: The new size, in characters.
+        """
         await self._link.call(
             ops.Resize(room=self._room, process=self.id, rows=rows, columns=columns)
         )
 
     async def kill(self, signal: int = 9) -> None:
-        """Signals its process group. SIGKILL reaches everything that it started.
+        """Sends a signal to the process's group. `SIGKILL` reaches everything that it started.
 
-        A plain number is Linux's. A member of `signal.Signals` goes by its name on any system.
+        Args:
+            signal: A member of `signal.Signals`, or a signal's number on Linux. The default is
+                `SIGKILL`.
         """
         from sandroom.images.signals import signal_number
 
@@ -112,12 +123,28 @@ class AsyncProcess:
         await self._link.call(ops.Signal(room=self._room, process=self.id, signal=number))
 
     async def wait(self, timeout: float | None = None) -> Result:
-        """Waits for the process to end. The result has its last limits.output bytes of output."""
+        """Waits for the process to end, and returns its `Result`.
+
+        The result has the last `limits.output` bytes of its output.
+
+        Args:
+            timeout: The seconds to wait. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The time has passed. The process is still running.
+        """
         return await self._link.call(ops.Wait(room=self._room, process=self.id, timeout=timeout))
 
 
 class Process:
-    """A spawned process. Iterating gives its stdout and stderr as text, in order of arrival."""
+    """A command that runs in a room while your program goes on. `Room.spawn` returns one.
+
+    Iterating over it gives its stdout and stderr as text, in order of arrival, until it ends.
+
+    Attributes:
+        id: The id that `Room.attach` takes.
+        pid: Its process id, as the room sees it.
+    """
 
     def __init__(self, inner: AsyncProcess) -> None:
         self._inner = inner
@@ -125,7 +152,10 @@ class Process:
         self.pid = inner.pid
 
     def output(self) -> Iterator[tuple[StreamName, bytes]]:
-        """Yields ("stdout" or "stderr", bytes) from where this handle left off, to the end."""
+        """Yields the output as pairs of `"stdout"` or `"stderr"` and bytes, until the process ends.
+
+        It starts where this handle last stopped reading.
+        """
         return iterate(self._inner.output())
 
     def __iter__(self) -> Iterator[str]:

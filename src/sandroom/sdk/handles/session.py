@@ -19,7 +19,7 @@ from sandroom.sdk.transport.link import Link, blocking
 
 
 class AsyncSession:
-    """One bash in a room. It opens with `async with`, `await`, or its first command."""
+    """A `Session` for async code. It opens with `async with`, `await`, or its first command."""
 
     def __init__(
         self,
@@ -64,9 +64,18 @@ class AsyncSession:
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """Runs a command in the shell. `cwd` and `env` are for this command only.
+        """Runs a command in the shell, and returns a result like that of `Room.exec`.
 
-        The result is that of `Room.exec`, and its `state_lost` says if the shell had to start anew.
+        The result's `state_lost` is true if the shell had to start again, as it does after `exit`.
+        Concurrent calls take turns.
+
+        Args:
+            command: A string, which bash runs, or a list of a program and its arguments.
+            stdin: The command's whole input. By default it is empty.
+            cwd, env: A folder to run in, and variables to add, for this command only.
+            timeout: How long it may run, in seconds or as text such as `"5m"`. The default is
+                `limits.timeout`.
+            on_stdout, on_stderr: Functions that are called with each piece of text as it arrives.
         """
         op = contexts.ExecInShell(
             room=await self._open(),
@@ -80,18 +89,25 @@ class AsyncSession:
         return await call_streaming(self._link, op, on_stdout, on_stderr)
 
     async def interrupt(self) -> None:
-        """Ends the command that is running, as its timeout would."""
+        """Ends the command that is running, as its timeout would. The shell stays open."""
         await self._link.call(ops.InterruptCell(room=await self._open(), context=self.name))
 
     async def close(self) -> None:
-        """Ends the shell and its jobs. Twice is harmless."""
+        """Ends the shell and its jobs. Closing it again does nothing."""
         if self._room:
             with suppress(NotFoundError, RoomClosedError):
                 await self._link.call(contexts.CloseContext(room=self._room, name=self.name))
 
 
 class Session:
-    """One bash in a room, whose folder, variables, functions and jobs persist."""
+    """A bash in a room that keeps its state between commands. `Room.session` returns one.
+
+    Its working folder, variables, functions and background jobs persist. Use it in a `with` block,
+    or call `close`.
+
+    Attributes:
+        name: The name with which `Room.session` gives another handle on this shell.
+    """
 
     def __init__(self, inner: AsyncSession) -> None:
         self._inner = inner
