@@ -3,7 +3,7 @@
 The pages are plain Markdown and are committed, so that they can be read in a checkout.
 """
 
-from reference import commands
+from reference import commands, python_api
 
 _NOTICE = "<!-- scripts/docs writes this page from the code. Do not edit it. -->"
 
@@ -11,6 +11,7 @@ _NOTICE = "<!-- scripts/docs writes this page from the code. Do not edit it. -->
 def pages():
     """Returns the text of each page, by its path in the project."""
     paragraphs = {
+        "docs/reference/python-api.md": python_api.paragraphs(),
         "docs/reference/commands.md": commands.paragraphs(),
     }
     return {path: "\n\n".join([_NOTICE, *page]) + "\n" for path, page in paragraphs.items()}

@@ -10,7 +10,7 @@ from reference.docstrings import Undocumented
 from support import PROJECT
 from support.manual import PAGES, blocks
 
-from sandroom import Policy
+from sandroom import AsyncRoom, Limits, Policy, Room
 from sandroom.api.metering import RateCard
 from sandroom.api.settings import Settings
 from sandroom.cli import sandroom
@@ -57,6 +57,11 @@ def test_the_generated_pages_are_current():
 @pytest.mark.parametrize(
     ("thing", "attribute", "text", "complaint"),
     [
+        (Room.exec, "__doc__", None, "Room.exec has no docstring"),
+        (Room.stat, "__doc__", "Stats.\n\nArgs:\n    path: A path.", "not describe .'user'"),
+        (Room.close, "__doc__", "Closes.\n\nArgs:\n    old: Gone.", "describes .'old'"),
+        (AsyncRoom.start, "__doc__", None, "AsyncRoom.start has no docstring"),
+        (Limits, "__doc__", "Limits.", "Limits does not describe .'cpus'"),
         (sandroom.params[-1], "help", None, "sandroom --verbose has no help"),
     ],
 )
