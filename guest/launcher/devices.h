@@ -1,6 +1,4 @@
-/* The step that makes a container's /dev, with the same entries as bubblewrap's --dev.
- *
- * bubblewrap reads the whole mount table for each bind, so it is quicker to hand it one finished tree. */
+/* The step that makes a container's /dev, with the same entries as bubblewrap's --dev. */
 #pragma once
 #include <sys/mount.h>
 

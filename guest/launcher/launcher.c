@@ -25,8 +25,7 @@
 #include "mounts.h"
 #include "network.h"
 #include "steps.h"
-
-enum { MOVE_MOUNT_FROM_FD = 4 };
+#include "tree.h"
 
 static int exit_code_of(pid_t child) {
     int status;
@@ -123,8 +122,7 @@ static int bind_beneath(char **args) {
 /* Like bind, for a detached mount that the host prepared. */
 static int attach(char **args) {
     int fd = atoi(args[0]);
-    return make_mount_point(fd, args[1]) || syscall(SYS_move_mount, fd, "", AT_FDCWD, args[1], MOVE_MOUNT_FROM_FD) ||
-           close(fd);
+    return make_mount_point(fd, args[1]) || syscall(SYS_move_mount, fd, "", AT_FDCWD, args[1], MOVE_FROM_FD) || close(fd);
 }
 
 /* Enters a new user namespace. A process cannot map a range of ids for itself, so a child
@@ -183,7 +181,8 @@ static const struct step steps[] = {
     {"limit-processes", 1, limit_processes}, {"new-bare-network", 0, new_bare_network}, {"wait", 0, wait_for_host},
     {"bind-beneath", 3, bind_beneath}, {"tmpfs", 3, mount_tmpfs}, {"enter-mounts", 1, enter_mounts},
     {"find-fds", 1, find_fds},   {"place", 2, place_mount},        {"read-only", 1, read_only},
-    {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
+    {"new-users", 1, new_users}, {"graft", 4, graft},             {"exec", 1, execute},
+    {NULL, 0, NULL},
 };
 
 int main(int argc, char **argv) {

@@ -1,7 +1,7 @@
 /* The step that puts a volume or a tmpfs in its place, in a room that has started and has run nothing yet.
  *
- * bubblewrap would follow an image's symlinks while it can still see the host. This runs inside the
- * room's root, where they lead nowhere else. sandroom/walls/options.py lists the steps. */
+ * It runs inside the room's root, where an image's symlinks lead nowhere else.
+ * sandroom/walls/options.py lists the steps. */
 #pragma once
 #include <limits.h>
 #include <sys/mount.h>

@@ -240,7 +240,7 @@ def test_a_second_mount_stands_in_for_a_usr_with_wsls_mounts(system, as_alice):
         (DOCKER | {"/run/.containerenv": ""}, "unmask=ALL", "systempaths"),
         ({RELEASE: "4.4.0-19041-Microsoft"}, "wsl --set-version", "--update"),
         ({RELEASE: "5.10.16.3-microsoft-standard-WSL2"}, "wsl --update", "sysctl"),
-        ({RELEASE: "5.4.0-216-generic"}, "Linux 5.11", "wsl"),
+        ({RELEASE: "5.4.0-216-generic"}, "Linux 5.12", "wsl"),
         ({"/proc/sys/kernel/unprivileged_userns_clone": "0\n"}, "userns_clone=1 | sudo", "max_"),
         ({"/proc/sys/user/max_net_namespaces": "0\n"}, "max_net_namespaces=65536", "max_user"),
         ({LABEL: "staff_u:staff_r:staff_t:s0"}, "-a -s unconfined_u alice", "Service"),

@@ -20,7 +20,7 @@ from sandroom.linux.ids import RANGE_SIZE
 _REFUSAL = re.compile(
     "not permitted|denied|Read-only|No space left|not implemented|namespace|users"
 )
-_OLDEST_KERNEL = (5, 11)  # the first in which a user namespace can mount an overlay
+_OLDEST_KERNEL = (5, 12)  # the first that can make a whole tree of mounts read-only
 # Each of these turns a kind of namespace off when it is 0. The value is one that turns it on.
 _SYSCTLS = {
     **{
@@ -66,7 +66,7 @@ def _old_kernel(system: Path) -> str:
         return ""
     if environment(system) == "WSL 2":
         return _with_commands("WSL's kernel is too old. Run this in Windows:", "wsl --update")
-    return "Rooms need Linux 5.11 or later."
+    return "Rooms need Linux 5.12 or later."
 
 
 def _sysctls(system: Path) -> str:

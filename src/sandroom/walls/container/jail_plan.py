@@ -62,9 +62,8 @@ def _upper_folders(config: LaunchConfig, jail: Jail, handles: plan.Handles) -> l
     return args
 
 
-def _share(host: plan.Host, config: LaunchConfig, handles: plan.Handles) -> list[object]:
-    args, binds = plan.tree(host, config, handles, f"{SHARE}/lower")
-    args += plan.bind_arguments(binds)
+def _share(config: LaunchConfig, handles: plan.Handles) -> list[object]:
+    args: list[object] = ["--bind", plan.merged(), f"{SHARE}/lower"]
     if not config.on_disk:
         args += ["--remount-ro", f"{SHARE}/lower"]
         args += ["--remount-ro", f"{SHARE}/lower/usr"] if config.system_layer else []
@@ -115,7 +114,7 @@ def _files(
         args += ["--ro-bind", plan.staged(handles.own[jail.tools[name]]), f"{SHARE}/{name}"]
     if handles.machine:
         args += ["--ro-bind", plan.staged(handles.machine), f"{SHARE}/machine"]
-    return [*args, *_share(host, config, handles), "--remount-ro", SHARE]
+    return [*args, *_share(config, handles), "--remount-ro", SHARE]
 
 
 def _overlays(config: LaunchConfig) -> dict[str, str]:
@@ -134,6 +133,7 @@ def command_line(
     keeps_groups = jail.kvm == Path("/dev/kvm")
     overlaid = config if config.on_disk else replace(config, disk=_DISK, mounts=())
     steps = plan.launcher_steps(host, overlaid, handles, False, keeps_groups)
+    steps += plan.tree_steps(host, config, handles)
     for name in ("jail", "jail-work"):
         steps += ["mkdir", f"{plan.DISK}/{name}", 755, 0]
     steps += ["mkdir", f"{plan.DISK}/jail/tmp", 1777, 0]

@@ -189,7 +189,7 @@ def niceness(host: Host, config: LaunchConfig) -> int:
 
 
 def staged(source: Source) -> str:
-    """Returns where the launcher mounts a source, for bubblewrap to find."""
+    """Returns where the launcher mounts a source, for later steps and bubblewrap to find."""
     return f"{DISK}/{source.fd}"
 
 
@@ -279,14 +279,26 @@ def command_options(config: LaunchConfig) -> list[str]:
     return roomd_options(config.options, ROOT_CAPABILITIES)
 
 
-def _staging(host: Host, config: LaunchConfig) -> tuple[list[object], list[object]]:
-    """Returns the launcher's steps and bubblewrap's arguments for volumes and tmpfs mounts."""
+def _staging(
+    host: Host, config: LaunchConfig, handles: Handles
+) -> tuple[list[object], list[object]]:
+    """Returns the launcher's steps and bubblewrap's arguments for a service's mounts.
+
+    These are moved after the start. The kernel allows that only for those that bubblewrap made,
+    since it locks all that come from an outer user namespace.
+    """
     if not config.options:
         return [], []
     from sandroom.walls.options import staged_tmpfs, staged_volume, tmpfs_steps
 
+    binds: Binds = []
+    for mount, opened in zip(config.mounts, handles.mounts, strict=True):
+        if config.options.is_staged(mount):
+            how = "--bind" if mount.writable else "--ro-bind"
+            parent = os.path.dirname(mount.target)  # which bubblewrap would give mode 700
+            binds.append((mount.target, ["--dir", parent, how, staged(opened), mount.target]))
     steps: list[object] = []
-    args: list[object] = []
+    args = bind_arguments(binds)
     for index, volume in enumerate(config.volumes):
         how = "--ro-bind" if volume.read_only else "--bind"
         args += [how, volume_folder(index), staged_volume(index)]
@@ -366,28 +378,7 @@ def _identity(host: Host, config: LaunchConfig, template: bool) -> list[object]:
     return [*args, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
-Binds = list[tuple[str, list[object]]]  # (target, bubblewrap's arguments)
-
-
-def tree(
-    host: Host, config: LaunchConfig, handles: Handles, at: str = ""
-) -> tuple[list[object], Binds]:
-    """Returns the arguments that mount the room's system and layers, at the root or under `at`.
-
-    The binds come apart, to be ordered together with the room's own mounts.
-    """
-    root, python = staged(handles.own[host.lowest(config)]), host.root.python
-    args: list[object] = ["--bind", merged(), at or "/"]
-    for path in () if config.own_system else host.root.system_folders:
-        if path == "/usr" and config.system_layer:
-            args += ["--bind", merged("-usr"), at + path]
-        else:
-            args += ["--ro-bind", path, at + path]
-    parts, hidden = ([], []) if config.own_system else (python.parts, python.hidden)
-    sources = [_staged_under(handles, python.prefix, part) for part in parts]
-    sources += [root + EMPTY_FOLDER] * len(hidden)
-    targets = [f"{at}{path}" for path in (*parts, *hidden)]
-    return args, [(t, ["--ro-bind", s, t]) for s, t in zip(sources, targets, strict=True)]
+Binds = list[tuple[str, list[object]]]  # (target, the words that mount it)
 
 
 def bind_arguments(binds: Binds) -> list[object]:
@@ -395,17 +386,57 @@ def bind_arguments(binds: Binds) -> list[object]:
     return [arg for _, bind in sorted(binds, key=lambda b: b[0].count("/")) for arg in bind]
 
 
-def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -> list[object]:
-    args, binds = tree(host, config, handles)
+def _graft(mode: str, source: str, target: str) -> list[object]:
+    return ["graft", mode, source, merged(), target]
+
+
+def tree_steps(
+    host: Host, config: LaunchConfig, handles: Handles, mounts: Binds | None = None
+) -> list[object]:
+    """Lists the steps that mount the host's system, its Python and `mounts` in the room's root."""
+    steps: list[object] = []
+    binds: Binds = []
+    if not config.own_system:
+        for path in host.root.system_folders:
+            is_overlaid = path == "/usr" and config.system_layer
+            steps += _graft("rw", merged("-usr"), path) if is_overlaid else _graft("ro", path, path)
+        python, empty = host.root.python, staged(handles.own[host.lowest(config)]) + EMPTY_FOLDER
+        sources = [(part, _staged_under(handles, python.prefix, part)) for part in python.parts]
+        sources += [(path, empty) for path in python.hidden]
+        binds = [(str(target), _graft("ro", source, str(target))) for target, source in sources]
+    return steps + bind_arguments(binds + (mounts or []))
+
+
+def _room_tree_steps(host: Host, config: LaunchConfig, handles: Handles) -> list[object]:
+    """Lists the steps that mount all of a room but its /proc, which needs its PID namespace."""
     files = files_folder(handles)
-    args += ["--ro-bind", f"{files}/upper", UPPER]
+    steps = ["devices", _DEVICES, f"{DISK}/shm", *_graft("dev", _DEVICES, "/dev")]
+    steps += _graft("ro", f"{files}/upper", UPPER)
     if config.system_layer:
-        args += ["--ro-bind", f"{files}/upper-usr", UPPER_USR]
+        steps += _graft("ro", f"{files}/upper-usr", UPPER_USR)
     if packer_folder := config.packer_folder:
-        how = "--bind" if packer_folder.writable else "--ro-bind"
-        args += [how, staged(handles.own[packer_folder.folder]), PACKER_FOLDER]
+        mode = "rw" if packer_folder.writable else "ro"
+        steps += _graft(mode, staged(handles.own[packer_folder.folder]), PACKER_FOLDER)
         for source, path in zip(packer_folder.sources, packer_folder.source_paths(), strict=True):
-            args += ["--ro-bind", staged(handles.own[source]), path]
+            steps += _graft("ro", staged(handles.own[source]), path)
+    if handles.machine:
+        steps += _graft("ro", f"{staged(handles.machine)}/sys", "/sys")
+    mounts: Binds = []
+    for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
+        if config.options and config.options.is_staged(mount):
+            continue
+        if mount.copy_on_write:
+            steps += _graft("ro", f"{files}/upper{index}", changes_folder(config, mount))
+            bind = _graft("rw", merged(index), mount.target)
+        else:
+            bind = _graft("rw" if mount.writable else "ro", staged(opened), mount.target)
+        mounts.append((mount.target, bind))
+    return steps + tree_steps(host, config, handles, mounts)
+
+
+def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -> list[object]:
+    """Lists bubblewrap's mounts. The launcher has refused devices everywhere but in /dev."""
+    args: list[object] = ["--dev-bind", merged(), "/"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.
         for name in ("cpuinfo", "meminfo", "stat"):
@@ -414,24 +445,11 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
         args += ["--proc", "/proc"]
     if handles.machine:
         shown = staged(handles.machine)
-        args += ["--ro-bind", f"{shown}/sys", "/sys"]
         if config.memory:
             args += ["--ro-bind", f"{shown}/sys/fs/meminfo", "/proc/meminfo"]
         if host.cores_of(config) != host.cores:
             args += ["--ro-bind", f"{shown}/cpuinfo", "/proc/cpuinfo"]
-
-    for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
-        bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
-        if mount.copy_on_write:
-            upper = f"{files}/upper{index}"
-            changes = changes_folder(config, mount)
-            args += ["--dir", changes, "--ro-bind", upper, changes]
-            bind = ["--bind", merged(index)]
-        # Left to itself, bubblewrap makes the parents with mode 700.
-        parent = os.path.dirname(mount.target)
-        binds.append((mount.target, ["--dir", parent, *bind, mount.target]))
-    # /dev comes last, since its many mounts would slow each later bind.
-    return [*args, *bind_arguments(binds), "--dev-bind", _DEVICES, "/dev"]
+    return args
 
 
 def assemble(
@@ -463,10 +481,9 @@ def command_line(
     host: Host, config: LaunchConfig, handles: Handles, *, template: bool = False
 ) -> list[str]:
     steps = launcher_steps(host, config, handles, template)
-    steps += ["devices", _DEVICES, f"{DISK}/shm"]
     limits = resource_limits(host, config, template=template)
     options = _identity(host, config, template) + _files(host, config, handles, template)
-    staging_steps, staging_binds = _staging(host, config)
+    staging_steps, staging_binds = _staging(host, config, handles)
     steps += staging_steps
     options += staging_binds
     roomd = [niceness(host, config), *(f"{name}={value}" for name, value in limits.items())]
@@ -478,6 +495,7 @@ def command_line(
             steps[:0] = ["open-to-read", first_fd, handles.memory_stat]
         steps += machine.limit_steps(config, cores, folder, first_fd)
         roomd += machine.roomd_options(config, cores, first_fd)
+    steps += _room_tree_steps(host, config, handles)
     if host.ids.has_range and not template:
         steps += _limit_all_users(host, config) + own_user_namespace(host, nested=0)
     elif not (template or config.packer_folder):

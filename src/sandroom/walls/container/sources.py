@@ -39,7 +39,8 @@ def open_usr(opened: ExitStack) -> Source:
 def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
     """Refuses a mount that passes through a symlink in an outer mount.
 
-    bubblewrap would follow that symlink while it can still see the host.
+    It could end up anywhere in the room, and for a service's bind bubblewrap would follow that
+    symlink while it can still see the host.
     """
     target = PurePosixPath(mount.target)
     above = {mount.target, *map(str, target.parents)}
@@ -131,7 +132,7 @@ class MountOpener:
 def check_mount_points(trees: Sequence[Path], points: Sequence[str]) -> None:
     """Refuses a mount point that passes through a symlink in an image or snapshot.
 
-    bubblewrap would follow that symlink while it can still see the host.
+    The mount could end up anywhere in the room, even over Sandroom's own files.
     """
     # The host's /lib and the like lead into /usr in a room as well.
     paths = {*points, *(os.path.realpath(p) for p in points if p.startswith(_SYSTEM_LINKS))}
