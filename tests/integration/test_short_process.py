@@ -19,6 +19,7 @@ HEAVY = """
     sandroom.api.wire sandroom.cli.running.javascript sandroom.guards sandroom.network
     sandroom.rooms.doors sandroom.rooms.features.cells sandroom.rooms.keeping
     sandroom.rooms.snapshots sandroom.sdk.transport.remote sandroom.server sandroom.sharing
+    sandroom.sdk.transport.transfer sandroom.api.operations.logs sandroom.api.operations.snapshots
     sandroom.storage.blob_store sandroom.store.database sandroom.walls.jail sandroom.workloads
 """
 PROGRAMS = {

@@ -5,10 +5,11 @@ import sys
 import warnings
 from importlib import import_module
 
-import click
-
 from sandroom.api.errors import SandroomError
 from sandroom.cli import own_process
+
+with own_process.importing():
+    import click
 
 # Each subcommand, with its module in `commands` and its function.
 _COMMANDS = {

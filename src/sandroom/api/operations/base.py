@@ -12,7 +12,8 @@ from sandroom.api.results import RoomInfo
 R = TypeVar("R")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Extent = Annotated[int, Meta(ge=1, le=65535)]
-Time = Annotated[float, Meta(ge=0, le=1e12)]  # seconds since 1970
+END_OF_TIME = 1e12
+Time = Annotated[float, Meta(ge=0, le=END_OF_TIME)]  # seconds since 1970
 TransferId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
 # Which of a cluster's nodes runs an operation that names no room: the one that keeps the tenant's
 # uploads and build steps, the one best placed for a new room, or all, whose lists are joined.

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.metering import Period, StorageUsage, UsageRow
+from sandroom.api.operations.base import END_OF_TIME as END_OF_TIME
 from sandroom.api.operations.base import Count, Operation, R, Time
 from sandroom.api.results import Action, ClosedRoom, Event, Outcome
 
-END_OF_TIME = 1e12
 SearchText = Annotated[str, Meta(max_length=1000)]
 
 

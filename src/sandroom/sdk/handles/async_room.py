@@ -13,10 +13,8 @@ from typing import IO, TYPE_CHECKING, Any, Self, Unpack, cast
 from sandroom.api.capture import OnText
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
 from sandroom.api.limits import Seconds
-from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
-from sandroom.api.operations import snapshots as snapshot_ops
-from sandroom.api.operations.base import Operation
+from sandroom.api.operations.base import END_OF_TIME, Operation
 from sandroom.api.results import (
     Action,
     Cell,
@@ -40,12 +38,12 @@ from sandroom.sdk.handles.watch import AsyncWatch
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 from sandroom.sdk.transport.link import Link
 from sandroom.sdk.transport.routing import link_for
-from sandroom.sdk.transport.transfer import Transfer
 
 if TYPE_CHECKING:
     from sandroom.api.approvals import Denials
     from sandroom.sdk.handles.session import AsyncSession
     from sandroom.sdk.transport.client import Client
+    from sandroom.sdk.transport.transfer import Transfer
 
 OnApproval = Callable[[PendingCall], object] | None
 _blocks: Counter[str] = Counter()  # the `with` blocks that are open on each kept room
@@ -401,7 +399,9 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def _file_fields(self, path: StrPath, user: str | None) -> dict[str, Any]:
         return {"room": await self._id(), "path": path_text(path), "user": user}
 
-    async def _transfer(self, user: str | None, max_size: int | str | None = None) -> Transfer:
+    async def _transfer(self, user: str | None, max_size: int | str | None = None) -> "Transfer":
+        from sandroom.sdk.transport.transfer import Transfer
+
         room = await self._id()
         budget = self.enforced.disk if max_size is None else parse_size("max_size", max_size)
         return Transfer(self._link, room, user, budget)
@@ -659,7 +659,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         type: str | None = None,
         text: str = "",
         since: float = 0,
-        until: float = log_ops.END_OF_TIME,
+        until: float = END_OF_TIME,
         limit: int | None = None,
     ) -> list[Event]:
         """Returns the room's audit log, oldest first. It can still be read after the room closes.
@@ -671,15 +671,19 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
             since, until: Only events from one Unix time, and before another.
             limit: Only the newest events, up to this many.
         """
+        from sandroom.api.operations.logs import ListEvents
+
         return await self._link.call(
-            log_ops.ListEvents(
+            ListEvents(
                 room=await self._id(), type=type, text=text, since=since, until=until, limit=limit
             )
         )
 
     async def actions(self) -> list[Action]:
         """Returns the room's outbound requests and host-function calls, and how each ended."""
-        return await self._link.call(log_ops.ListActions(room=await self._id()))
+        from sandroom.api.operations.logs import ListActions
+
+        return await self._link.call(ListActions(room=await self._id()))
 
     async def usage(self) -> Usage:
         """Returns the room's `Usage`, as measured from the host.
@@ -707,10 +711,10 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         Raises:
             DiskFullError: The host has no space for the snapshot.
         """
+        from sandroom.api.operations.snapshots import TakeSnapshot
+
         return await self._link.call(
-            snapshot_ops.TakeSnapshot(
-                room=await self._id(), expires_in=expires_in, files_only=files_only
-            )
+            TakeSnapshot(room=await self._id(), expires_in=expires_in, files_only=files_only)
         )
 
     async def restore(
@@ -730,7 +734,9 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
             ConflictError: There are such changes, and `drop_changes` is false.
             SnapshotError: The snapshot is damaged.
         """
-        op = snapshot_ops.RestoreRoom(
+        from sandroom.api.operations.snapshots import RestoreRoom
+
+        op = RestoreRoom(
             room=await self._id(),
             snapshot=snapshot.id if isinstance(snapshot, Snapshot) else snapshot,
             files_only=files_only,
