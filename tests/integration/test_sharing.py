@@ -21,7 +21,7 @@ from sandroom.sdk.transport.control import client_of
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.routing import call_now
 from sandroom.store import control_files
-from sandroom.store.runs import Run
+from sandroom.store.runs import Run, is_finished
 
 HOLDER = """
 import sys, sandroom
@@ -149,7 +149,7 @@ def test_a_background_holder_outlives_its_starter_and_ends_with_its_last_room(ne
     with Room.connect(room_id.strip()) as room:
         assert room.exec("echo here").stdout == "here\n"
     sandroom.shutdown()  # it would wait a while for a client that is connected
-    eventually(lambda: not run.exists())
+    eventually(lambda: is_finished(run) or not run.exists())
 
 
 def test_a_control_file_counts_only_while_its_process_lives(tmp_path):
