@@ -67,7 +67,7 @@ def spawn_payload(
     script: bytes = b"",
 ) -> bytes:
     """The process can read `script` from a pipe, at its descriptor 9."""
-    strings = "\0".join([cwd, *argv, *(f"{name}={value}" for name, value in env.items()), ""])
+    strings = "\0".join([cwd, *argv, *map("=".join, env.items()), ""])
     payload = struct.pack("<7I", flags, *ids, *size, len(argv), len(env))
     payload += strings.encode(errors="surrogateescape")
     if len(payload) > MAX_ARGUMENTS:

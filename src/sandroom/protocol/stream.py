@@ -62,8 +62,8 @@ class Stream:
             self.input_credit += frames.word(payload)
             if self.input_credit > WINDOW:
                 raise ProtocolError("it granted more credit than was used")
-        elif kind == frames.EXITED and frames.word(payload) < 256:
-            self.exit_code = frames.word(payload)
+        elif kind == frames.EXITED and (exit_code := frames.word(payload)) < 256:
+            self.exit_code = exit_code
             self.end()
         elif kind == frames.FAILED and 0 < (number := frames.word(payload)) < 256:
             self.end(OSError(number, os.strerror(number)))

@@ -105,8 +105,10 @@ class LinuxRoom(LiveRoom):
 
     def memory_kills(self, ended: Literal["process", "room"] = "process") -> MemoryKills:
         """Reads the counters, and reports what the kernel has killed for the host meanwhile."""
-        last = self._kills
-        self._kills = now = self.instance.kill_counts()._replace(reclaimed=last.reclaimed)
+        last, now = self._kills, self.instance.kill_counts()
+        if now == last:
+            return now
+        self._kills = now = now._replace(reclaimed=last.reclaimed)
         if now.cause_since(last, exit_code=0) == "host_memory":
             self.report_reclaimed(ended)
         return now

@@ -108,6 +108,7 @@ class Watchdog:
         """Cancels the timer, and leaves the process alone."""
         if self._timer:
             self._timer.cancel()
+            self._timer = None
 
     def finish(self) -> None:
         """Ends the watch when the caller stops waiting. A command that still runs is killed."""
@@ -127,8 +128,8 @@ class Watchdog:
             stopped_by = "disk"
         return Result(
             exit_code=exit_code,
-            stdout_bytes=bytes(capture.kept["stdout"]),
-            stderr_bytes=bytes(capture.kept["stderr"]),
+            stdout_bytes=capture.buffers["stdout"].getvalue(),
+            stderr_bytes=capture.buffers["stderr"].getvalue(),
             truncated=capture.truncated,
             stopped_by=stopped_by,
             seconds=time.perf_counter() - self._started,

@@ -69,6 +69,8 @@ class Embedded:
                 deliver(("result", result))
                 if is_abandoned:
                     undo()
+            finally:  # a done callback would cost each call one more turn of the loop
+                self._tasks.discard(task)
 
         def undo() -> None:
             opposite = op.undo(result) if result else None
@@ -79,7 +81,6 @@ class Embedded:
             nonlocal task
             task = self._loop.create_task(run())
             self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
 
         def abandon() -> None:
             nonlocal is_abandoned
@@ -88,6 +89,7 @@ class Embedded:
                 undo()
             elif task and op.can_be_cancelled:
                 task.cancel()
+                task.add_done_callback(self._tasks.discard)  # it may never begin to run
 
         return Call(
             lambda: self._loop.call_soon_threadsafe(start),

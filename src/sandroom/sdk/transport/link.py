@@ -52,9 +52,10 @@ class Backend(Protocol):
 
 
 def _take(messages: "queue.SimpleQueue[R]") -> R:
-    while True:
-        with suppress(queue.Empty):  # Windows notices Ctrl-C only between two waits
-            return messages.get(timeout=0.1 if sys.platform == "win32" else None)
+    while sys.platform == "win32":  # which notices Ctrl-C only between two waits
+        with suppress(queue.Empty):
+            return messages.get(timeout=0.1)
+    return messages.get()
 
 
 class Link:
