@@ -18,6 +18,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MACHINES = ("x86_64", "aarch64")
 PROGRAMS = ("roomd", "launcher", "boot", "sudo", "ssh")
+LIBRARIES = {"reseed.node": "reseed/reseed.c", "fork.so": "fork/fork.c"}
 FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Os", "-s", "-Wall", "-Wextra", "-Werror")
 ADDON_FLAGS = ("-shared", "-fPIC", "-nostdlib", "-fno-stack-protector")
 
@@ -46,8 +47,8 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
     for program in PROGRAMS:
         sources = sorted((guest / program).glob("*.c"))
         zig_cc(machine, *FLAGS, "-static", *sources, "-o", built / machine / program)
-    addon = built / machine / "reseed.node"
-    zig_cc(machine, *FLAGS, *ADDON_FLAGS, guest / "reseed/reseed.c", "-o", addon)
+    for library, source in LIBRARIES.items():
+        zig_cc(machine, *FLAGS, *ADDON_FLAGS, guest / source, "-o", built / machine / library)
 
 
 def copy_client(source: Path, target: Path) -> None:

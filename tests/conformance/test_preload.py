@@ -44,6 +44,49 @@ def test_a_forked_interpreter_is_confined_like_a_started_one(tmp_path, writable_
         assert forked == json.loads(room.exec(["python", "-c", DESCRIBE]).stdout)
         set_id = room.run("open('f', 'w').close(); os.chmod('f', 0o4755)")
         assert set_id.ok == room.exec("chmod 4755 f").ok == (not writable_mount)
+        assert room.run("os._exit(0)").state_lost  # the next is forked from a copy of the template
+        assert json.loads(room.run(DESCRIBE).stdout) == forked
+
+
+@pytest.mark.needs("shares_kernel")
+def test_the_first_cell_runs_in_the_interpreter_that_started_with_the_room():
+    cores = """
+import ctypes, os
+for core in sorted(os.sched_getaffinity(0)):
+    os.sched_setaffinity(0, [core])
+    assert ctypes.CDLL(None).sched_getcpu() == core"""
+    with Room(preload=["decimal"], limits=Limits(cpus="unlimited")) as room:
+        waiting = int(room.exec(["pgrep", "python"]).stdout)
+        assert (cell := room.run(cores)).ok, cell.error
+        assert room.run("os.getpid()").value == waiting
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+@pytest.mark.needs("shares_kernel")
+def test_a_command_cannot_spoil_the_first_cell(signal):
+    with Room(preload=["decimal"]) as room:
+        assert room.exec(["pkill", f"-{signal}", "python"]).ok
+        cell = room.run("import sys; 'decimal' in sys.modules")
+        assert cell.value and not cell.state_lost
+        eventually(lambda: room.exec(["pgrep", "-c", "python"]).stdout == "1\n")
+
+
+@pytest.mark.needs("shares_kernel")
+def test_the_first_cell_has_the_folder_and_groups_that_commands_have_left(needs_root_user):
+    with Room(preload=["decimal"]) as room:
+        replace = "rmdir /workspace && mkdir /workspace && touch /workspace/new"
+        assert room.exec(replace, user="root", cwd="/").ok
+        assert room.run("import os; os.listdir()").value == ["new"]
+    with Room(preload=["decimal"]) as room:
+        assert room.exec("echo crew:x:4242:user >> /etc/group", user="root").ok
+        assert room.run("import os; os.getgroups()").value == [1000, 4242]
+
+
+@pytest.mark.needs("shares_kernel")
+def test_preloading_leaves_a_command_the_only_process():
+    with Room(preload=["decimal"], limits=Limits(processes=1)) as room:
+        assert room.exec(["true"]).ok
+        assert room.run("1").value == 1
 
 
 @pytest.mark.needs("shares_kernel")

@@ -135,7 +135,7 @@ def installed(public, wheel):
 def test_the_wheel_holds_programs_for_both_processors(wheel):
     with zipfile.ZipFile(wheel) as archive:
         for machine, number in (("x86_64", 62), ("aarch64", 183)):
-            for program in ("roomd", "launcher", "reseed.node"):
+            for program in ("roomd", "launcher", "reseed.node", "fork.so"):
                 assert archive.read(f"sandroom/_guest/{machine}/{program}")[18] == number
         assert "sandroom/py.typed" in archive.namelist()
 

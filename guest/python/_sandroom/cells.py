@@ -222,6 +222,15 @@ def reseed() -> None:
         tempfile.__dict__.update(tempdir=None, _name_sequence=None)
 
 
+def warm_up() -> None:
+    """Has a forked interpreter copy the pages that any cell will write to, while nobody waits."""
+    reseed()
+    sample = "import a; b = a.c({'d': 1})"
+    compile(ast.parse(sample), "", "exec")
+    json.loads(output.encode({"code": sample}))
+    update_environment({})
+
+
 def read_requests(control: int) -> Any:
     """Yields the host's requests. Between two of them, roomd may send new pipes."""
     data, receiver = bytearray(), None

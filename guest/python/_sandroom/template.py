@@ -12,19 +12,21 @@ import resource
 import socket
 import struct
 import sys
+import time
 import warnings
 from contextlib import suppress
 from typing import Any
 
 from _sandroom import cells
 
-_ALL_NAMESPACES = 0x7E020000
+_IS_CHILD, _WAS_KILLED = -1, 255  # see guest/fork/fork.c
 _SET_DUMPABLE, _DROP_FROM_BOUNDING_SET = 4, 24
 _RLIMIT_LOCKS, _RLIMIT_RTTIME, _TAG_SUM = 10, 15, 1 << 62
 _SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE_RECV, _RESTART_BEFORE_RECV = 1, 8, 32, 64
 _CAPABILITY_VERSION = 0x20080522
 _LARGEST_ID, _MAX_GROUPS, _MAX_TABLE = 65535, 512, 4 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
+_fork_into = ctypes.PyDLL("/.sandroom/fork.so").fork_into
 
 
 def check(result: int) -> None:
@@ -60,10 +62,15 @@ def open_listeners(request: dict[str, Any]) -> list[int]:
 
 def read_table(path: str, width: int) -> list[list[bytes]]:
     """Reads the room's file itself. The C library would load modules that the room can choose."""
-    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        rows = (line.split(b":") for line in (file.read(_MAX_TABLE) or b"").split(b"\n"))
-        return [row for row in rows if len(row) == width and row[2].isdigit() and len(row[2]) < 6]
-    return []
+    text = b""
+    with suppress(OSError):
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            text = os.read(fd, min(os.fstat(fd).st_size, _MAX_TABLE))
+        finally:
+            os.close(fd)
+    rows = (line.split(b":") for line in text.split(b"\n"))
+    return [row for row in rows if len(row) == width and row[2].isdigit() and len(row[2]) < 6]
 
 
 def list_groups(user: int) -> list[int]:
@@ -108,6 +115,9 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     os.chdir("/workspace")
     check(load_filter(request["seccomp_call"], request["seccomp"], 0))
     control, listeners = socket.socket(fileno=0), open_listeners(request)
+    control.setblocking(True)  # whatever default timeout a module has set
+    while os.getppid() != 1:  # the host is told only once the process that forked this one is gone
+        time.sleep(0.0001)
     socket.send_fds(control, [struct.pack("<I", os.getpid())], listeners)
     control.detach()
     for listener in listeners:
@@ -117,21 +127,65 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     check(prctl(_SET_DUMPABLE, 1))
 
 
-def enter_next_room(left_open: list[int]) -> None:
-    """Waits for a request, and forks into its room. It returns only in the new cell runner."""
-    requests = socket.socket(fileno=0)
-    message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 8)
-    requests.detach()
+def use_streams(fds: list[int]) -> None:
     for target, fd in enumerate(fds[1:4]):
         os.dup2(fd, target)
-    check(_libc.setns(fds[0], _ALL_NAMESPACES))
-    # The first child is in the room's PID namespace. The second, an orphan, is roomd's.
-    if child := os.fork():
-        os.waitpid(child, 0)
+
+
+def fork_into(fds: list[int]) -> bool:
+    """Forks into the room, and returns whether this is the child. A failure goes to its stderr."""
+    outcome = _fork_into(fds[0])
+    if outcome == _WAS_KILLED:
+        os._exit(1)
+    if outcome > 0:
+        with suppress(OSError):
+            os.write(fds[3], os.strerror(outcome).encode())
+    return bool(outcome == _IS_CHILD)
+
+
+def fork_copy_into(fds: list[int]) -> bool:
+    """Does the same from a copy of the template, since a room's code can signal what enters."""
+    try:
+        if os.fork():
+            return False
+    except OSError as error:
+        with suppress(OSError):
+            os.write(fds[3], repr(error).encode())
+        return False
+    use_streams(fds)
+    if not fork_into(fds):
         os._exit(0)
-    if os.fork():
+    return True
+
+
+def serve_requests() -> tuple[dict[str, Any], list[int]]:
+    """Forks for each request. It returns only in a new process in a room, with its request."""
+    requests = socket.socket(fileno=0)
+    requests.setblocking(True)  # whatever default timeout a module has set
+    while True:
+        message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 8)
+        if not message:
+            os._exit(0)
+        request = json.loads(message)
+        if fork_into(fds) if request["is_new_room"] else fork_copy_into(fds):
+            requests.detach()
+            return request, fds
+        for fd in fds:
+            os.close(fd)
+        with suppress(ChildProcessError):  # a room may have stopped a copy, so none is waited for
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def wait_for_first_cell(request: dict[str, Any]) -> None:
+    """Exits unless it is still what a fork would make now. The host then asks for a new one."""
+    cells.warm_up()
+    if not os.read(0, 1):
         os._exit(0)
-    confine(json.loads(message), fds, left_open)
+    if request["has_groups"] and set(list_groups(request["user"])) != set(os.getgroups()):
+        os._exit(1)
+    os.chdir("/workspace")  # it may be another folder by now
+    os.write(0, b"r")
 
 
 def open_descriptors() -> list[int]:
@@ -147,10 +201,12 @@ def main() -> None:
     left_open = open_descriptors()
     gc.freeze()  # or a child's first collection would copy every page
     os.write(0, b"r")
-    while spare := os.fork():  # each child is forked ahead of the request that it will serve
-        os.waitpid(spare, 0)
+    request, fds = serve_requests()
     try:
-        enter_next_room(left_open)
+        use_streams(fds)
+        confine(request, fds, left_open)
+        if request["is_new_room"]:
+            wait_for_first_cell(request)
     except BaseException as error:
         os.write(2, repr(error).encode())
         os._exit(1)

@@ -45,9 +45,7 @@ def _hash_of(path: Path | str) -> bytes:
 @functools.cache
 def sources_digest() -> str:
     """Sums up the files that `provision` depends on, for cache keys."""
-    files: list[Path | str] = [
-        *map(guest_file, (*_PROGRAMS, "reseed.node")),
-    ]
+    files: list[Path | str] = [*map(guest_file, (*_PROGRAMS, "reseed.node", "fork.so"))]
     files += [*NODE_BUNDLES, __file__]
     files += [*_files_in(NODE_SOURCES), *_files_in(R_SOURCES), *_files_in(PYTHON_SOURCES, ".py")]
     return cache.digest([*map(_hash_of, files)])
@@ -60,6 +58,7 @@ def provision(root: Path) -> None:
     for name, path in _PROGRAMS.items():
         shutil.copyfile(guest_file(name), root / path[1:])
         (root / path[1:]).chmod(0o755)
+    shutil.copy(guest_file("fork.so"), root / PRIVATE_FOLDER[1:])
     shutil.copytree(R_SOURCES, root / R_RUNNER[1:])
     node = shutil.copytree(NODE_SOURCES, root / NODE_RUNNER[1:])
     (node / "proxy.cjs").rename(root / NODE_PROXY[1:])

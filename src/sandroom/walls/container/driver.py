@@ -262,9 +262,14 @@ class ContainerDriver:
             self._templates.release(template)
             raise
         instance.on_destroyed(lambda: self._templates.release(template))
-        instance.fork_from_template = lambda room, output: template.fork_into(
-            room, _filter_for(self.host, config, room.disk), output
-        )
+        seccomp = _filter_for(self.host, config, instance.disk)
+        instance.fork_from_template = lambda room, output: template.fork_into(room, seccomp, output)
+        try:
+            await template.fork_ahead(instance, seccomp)
+        except BaseException:
+            with logging_failure("Cleaning up after a container that did not start"):
+                await instance.destroy()
+            raise
         return instance
 
     async def _start_template(self, config: LaunchConfig) -> Template:

@@ -119,6 +119,7 @@ class ContainerInstance:
         self.config = config
         self.connection = Connection(container.channel)
         self.fork_from_template: Forker | None = None
+        self.waiting_interpreter: Stream | None = None  # until the first cell
         self._counts_kills = "memory" in cgroup.locations
         if self._counts_kills:
             self.connection.explain_end = partial(_explain_end, cgroup, self.connection.explain_end)
@@ -178,8 +179,10 @@ class ContainerInstance:
         self.connection.transmit(frames.encode(0, frames.OOM_SCORE, payload), urgent=True)
 
     def may_have_processes(self) -> bool:
+        waiting = self.waiting_interpreter
+        ours = (1, waiting.pid) if waiting and not waiting.ended else (1,)
         try:
-            return any(pid != "1" for pid in process_stats.ids(self.proc))
+            return any(int(pid) not in ours for pid in process_stats.ids(self.proc))
         except OSError:  # it has died
             return False
 

@@ -6,6 +6,7 @@ guest/python/_sandroom/template.py is the other end. docs/architecture.md explai
 import asyncio
 import os
 import re
+import signal
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,17 +17,35 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import PackageError, SpawnError
 from sandroom.api.settings import printable
 from sandroom.api.specs import WORKSPACE
+from sandroom.api.threads import run_to_completion
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID
 from sandroom.linux.programs import syscall_numbers
 from sandroom.protocol import frames
-from sandroom.protocol.stream import OnOutput, Stream
+from sandroom.protocol.stream import OnOutput, Stream, discard
 from sandroom.walls.container import plan, supervisor
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.launch import receive_with_sender, socket_pair
 
 _IMPORT_TIMEOUT = 300
 _FORK_TIMEOUT = 30
+_NO_ANSWER = f"The preloaded interpreter did not fork within {_FORK_TIMEOUT} s."
+_FEW_PROCESSES = 16  # under such a limit, a waiting interpreter could keep a command from starting
+
+
+async def _take_over(stream: Stream) -> bool:
+    """Asks a waiting interpreter to serve cells. A command may have killed or stopped it."""
+    answered: set[int] = set()
+    stream.on_output = lambda number, _: answered.add(number)
+    stream.signal(signal.SIGCONT)
+    with suppress(OSError):  # TimeoutError is one
+        async with asyncio.timeout(_FORK_TIMEOUT):
+            await stream.write(b"?")
+            await stream.until(lambda: 0 in answered)
+    if 0 in answered and not stream.ended:
+        return True
+    stream.signal(signal.SIGKILL)
+    return False
 
 
 class Template:
@@ -80,6 +99,28 @@ class Template:
     async def fork_into(
         self, room: ContainerInstance, seccomp: bytes, on_output: OnOutput
     ) -> Stream:
+        """Returns the room's waiting interpreter if that is still usable, or else forks one."""
+        stream, room.waiting_interpreter = room.waiting_interpreter, None
+        if not (stream and await _take_over(stream)):
+            return await self._fork(room, seccomp, on_output, is_new_room=False)
+        stream.on_output = on_output
+        return stream
+
+    async def fork_ahead(self, room: ContainerInstance, seccomp: bytes) -> None:
+        """Gives a room an interpreter that waits for its first cell.
+
+        No code may have run in the room, nor may it be ended meanwhile: a process that shares the
+        template's memory enters it for a moment.
+        """
+        if (room.config.processes or _FEW_PROCESSES) < _FEW_PROCESSES:
+            return
+        with suppress(SpawnError):  # the first cell tries again, and reports it
+            fork = self._fork(room, seccomp, discard, is_new_room=True)
+            room.waiting_interpreter = await run_to_completion(fork)
+
+    async def _fork(
+        self, room: ContainerInstance, seccomp: bytes, on_output: OnOutput, *, is_new_room: bool
+    ) -> Stream:
         """Forks an interpreter into a room's namespaces and cgroup, and has its roomd adopt it."""
         has_root = self._host.ids.has_range
         capabilities = plan.root_capabilities(room.config) if has_root else {}
@@ -89,6 +130,7 @@ class Template:
             outputs = []
             stream = room.connection.new_stream(on_output)
             request = {
+                "is_new_room": is_new_room,
                 "user": USER_ID,
                 "has_groups": self._host.ids.has_range,
                 "capabilities": list(capabilities.values()),
@@ -113,11 +155,16 @@ class Template:
                     with suppress(OSError):  # shows below, as the end of `control`
                         socket.send_fds(self._requests, [msgspec.json.encode(request)], fds)
                 pid, listeners = b"", list[int]()
-                with suppress(TimeoutError, OSError):
+                try:
                     async with asyncio.timeout(_FORK_TIMEOUT):
                         pid, host_pid = await receive_with_sender(
                             control, frames.WORD.size, listeners
                         )
+                except TimeoutError:
+                    if is_new_room:  # the template could still enter it, so it must not be used
+                        raise PackageError(_NO_ANSWER) from None
+                except OSError:
+                    pass
                 for listener in listeners:
                     ours.callback(os.close, listener)
             if len(pid) != frames.WORD.size:
@@ -129,6 +176,7 @@ class Template:
             if "cpu" not in self._host.controllers:  # it still has the template's cores
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(host_pid, os.sched_getaffinity(room.container.pid))
+            stream.pid = frames.word(pid)
             payload = pid + frames.WORD.pack(len(listeners))
             adopt = frames.encode(stream.number, frames.ADOPT, payload)
             room.connection.transmit(adopt, [control.fileno(), *outputs, *listeners])
