@@ -1,9 +1,11 @@
 """`sandroom bench`: what it counts and reports. How fast anything is has no place here."""
 
+import dataclasses
 import json
 import os
 import pkgutil
 import re
+from contextlib import contextmanager
 
 import pytest
 from support import PROJECT, cli
@@ -11,6 +13,7 @@ from support import PROJECT, cli
 from sandroom.api.metering import GIB
 from sandroom.verify.bench import rows
 from sandroom.verify.bench.peers import PEERS
+from sandroom.verify.bench.rows import projects
 
 pytestmark = pytest.mark.family("verify")
 
@@ -104,3 +107,31 @@ def test_each_row_names_real_contenders_and_is_in_the_manual():
         assert f"`{name}`" in manual
         for each in [*row.ours, *row.peers] if isinstance(row, rows.Row) else [row.function]:
             assert callable(pkgutil.resolve_name(f"{rows.__name__}.{each}"))
+
+
+SMALL_GIT = dataclasses.replace(projects.git, files=lambda: {"commit": projects.git_commit(20)})
+
+
+@pytest.mark.parametrize(
+    "contender",
+    [
+        projects.pytest.in_room,
+        projects.npm.in_room,
+        projects.make.in_room,
+        SMALL_GIT.in_room,
+        SMALL_GIT.no_sandbox,
+    ],
+    ids=["pytest", "npm", "make", "git", "git outside"],
+)
+def test_each_project_of_real_work_gives_its_result(contender):
+    with contextmanager(contender)() as work:
+        assert work() > 0
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"), [("git status --short", "wrong result"), ("false", "failed")]
+)
+def test_real_work_that_goes_wrong_is_not_timed(command, cause):
+    broken = dataclasses.replace(SMALL_GIT, command=command)
+    with contextmanager(broken.no_sandbox)() as work, pytest.raises(RuntimeError, match=cause):
+        work()

@@ -59,7 +59,7 @@ def srt_path() -> str:
     return ":".join([str(bubblewrap_program().parent), *folders, _PATH])
 
 
-def _spawn(command: Sequence[str | Path], job: Job, **env: str) -> Result:
+def spawn(command: Sequence[str | Path], job: Job, **env: str) -> Result:
     with subprocess.Popen(
         command,
         cwd=job.folder,
@@ -80,31 +80,45 @@ def bubblewrap() -> Peer:
     command = [str(bubblewrap_program()), "--unshare-all", "--unshare-user", "--die-with-parent"]
     command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
     command += [word for path in _READABLE for word in ("--ro-bind", path, path)]
-    yield lambda job: _spawn([*command, "--bind", job.folder, job.folder, *job.argv], job)
+    yield lambda job: spawn([*command, "--bind", job.folder, job.folder, *job.argv], job)
+
+
+def oci_defaults(runtime: str, folder: str, *spec_flags: str) -> dict[str, Any]:
+    """Returns an OCI runtime's default configuration, which it writes to `folder`."""
+    subprocess.run([runtime, "spec", "--bundle", folder, *spec_flags], check=True)
+    defaults: dict[str, Any] = json.loads(Path(folder, "config.json").read_text())
+    defaults["process"].pop("rlimits", None)
+    return defaults
+
+
+def oci_config(defaults: dict[str, Any], job: Job) -> dict[str, Any]:
+    def bind(path: str, mode: str) -> dict[str, Any]:
+        return {"destination": path, "source": path, "type": "bind", "options": ["rbind", mode]}
+
+    env = [f"{name}={value}" for name, value in job.env.items()]
+    process = {"terminal": False, "args": job.argv, "cwd": job.folder, "env": env}
+    mounts = [*defaults["mounts"], {"destination": "/tmp", "source": "tmpfs", "type": "tmpfs"}]
+    mounts += [*(bind(path, "ro") for path in _READABLE), bind(job.folder, "rw")]
+    return defaults | {"process": defaults["process"] | process, "mounts": mounts}
+
+
+def oci_bundle(parent: str, config: dict[str, Any]) -> Path:
+    bundle = Path(tempfile.mkdtemp(dir=parent))
+    (bundle / "config.json").write_text(json.dumps(config))
+    (bundle / "rootfs").mkdir()
+    return bundle
 
 
 def _oci(runtime: Sequence[str], state: str, *spec_flags: str) -> Callable[[Job], Result]:
     """Returns a runner for an OCI runtime, based on that runtime's default configuration."""
-    subprocess.run([runtime[0], "spec", "--bundle", state, *spec_flags], check=True)
-    defaults = json.loads(Path(state, "config.json").read_text())
-    defaults["process"].pop("rlimits", None)
+    defaults = oci_defaults(runtime[0], state, *spec_flags)
     runtime = [*runtime, f"--root={state}/state"]
 
-    def bind(path: str, mode: str) -> dict[str, Any]:
-        return {"destination": path, "source": path, "type": "bind", "options": ["rbind", mode]}
-
     def run(job: Job) -> Result:
-        bundle = Path(tempfile.mkdtemp(dir=state))
-        env = [f"{name}={value}" for name, value in job.env.items()]
-        process = {"terminal": False, "args": job.argv, "cwd": job.folder, "env": env}
-        mounts = [{"destination": "/tmp", "source": "tmpfs", "type": "tmpfs"}]
-        mounts += [*(bind(path, "ro") for path in _READABLE), bind(job.folder, "rw")]
-        config = {"process": defaults["process"] | process, "mounts": defaults["mounts"] + mounts}
-        (bundle / "config.json").write_text(json.dumps(defaults | config))
-        (bundle / "rootfs").mkdir()
-        result = _spawn([*runtime, "run", f"--bundle={bundle}", bundle.name], job)
+        bundle = oci_bundle(state, oci_config(defaults, job))
+        result = spawn([*runtime, "run", f"--bundle={bundle}", bundle.name], job)
         if result.stopped_by:
-            _spawn([*runtime, "delete", "--force", bundle.name], job._replace(timeout=None))
+            spawn([*runtime, "delete", "--force", bundle.name], job._replace(timeout=None))
         return result
 
     return run
@@ -176,7 +190,7 @@ def srt() -> Peer:
         network: dict[str, list[str]] = {"allowedDomains": [], "deniedDomains": []}
         files = {"denyRead": [], "allowWrite": ["."], "denyWrite": []}
         settings.write_text(json.dumps({"network": network, "filesystem": files}))
-        yield lambda job: _spawn(
+        yield lambda job: spawn(
             [command, "--settings", settings, "-c", shlex.join(job.argv)], job, PATH=path
         )
 

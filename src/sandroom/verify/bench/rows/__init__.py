@@ -5,6 +5,15 @@ A contender is "module.function" in this package; work.py says what such a funct
 
 from sandroom.verify.bench.rows.measuring import Row, UntimedRow
 
+
+def _real_work(work: str, project: str, turns: int, *, has_floor: bool = False) -> Row:
+    peers = {"no_sandbox": 1.1, "runc": None}
+    peers |= {"runc_with_one_cpu_and_overlay": None} if has_floor else {}
+    named = {f"projects.{project}.{peer}": target for peer, target in peers.items()}
+    # The pause is one period of the CPU limit, so no sample pays for the one before it.
+    return Row(work, [f"projects.{project}.in_room"], named, turns, pause=0.1)
+
+
 ROWS: dict[str, Row | UntimedRow] = {
     "exec": Row(
         "`true` in a live room",
@@ -54,6 +63,10 @@ ROWS: dict[str, Row | UntimedRow] = {
     "command": Row(
         "`sandroom exec -- true`", ["rooms.sandroom_command"], {"rooms.srt_command": 1}, turns=30
     ),
+    "pytest": _real_work("pytest runs 400 tests", "pytest", turns=12),
+    "npm_install": _real_work("`npm install` of 20 packages", "npm", turns=10, has_floor=True),
+    "c_build": _real_work("`make` builds 9 C files", "make", turns=14),
+    "git_status": _real_work("`git status` in 50,000 files", "git", turns=12, has_floor=True),
     "wrap": Row(
         "wrap's start in a project of 50,000 files",
         ["wraps.start_in_large_project", "wraps.exit_in_large_project"],

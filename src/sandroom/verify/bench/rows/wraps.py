@@ -11,21 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandroom.api.settings import Settings
+from sandroom.verify.bench.rows.projects import GIT_FILES, git_commit
 from sandroom.verify.bench.rows.work import Work, expect, run
 from sandroom.verify.bench.worker import NotMeasuredError
 
-_FILES = 50_000
 _SANDROOM = (sys.executable, "-P", "-m", "sandroom")
-_IGNORED = "".join(f"*.out{number}\ncache{number}/\n" for number in range(50))
-
-
-def _commit(count: int) -> bytes:
-    """A commit for `git fast-import`, with ten files of about 500 bytes in each folder."""
-    files = {f"p{n // 1000}/m{n // 10 % 100}/f{n}.py": f"x = {n}\n" * 50 for n in range(count)}
-    files |= {".gitignore": _IGNORED} if count else {}
-    parts = [f"M 644 inline {path}\ndata {len(text)}\n{text}\n" for path, text in files.items()]
-    head = "commit refs/heads/main\ncommitter Bench <bench@example.com> 0 +0000\ndata 0\n"
-    return "".join([head, *parts]).encode()
 
 
 @contextmanager
@@ -36,7 +26,9 @@ def _project(count: int) -> Iterator[Path]:
         project = Path(folder, "project").resolve()
         run("git", "init", "-q", "-b", "main", project)
         os.chdir(project)
-        subprocess.run(["git", "fast-import", "--quiet"], input=_commit(count), check=True)
+        subprocess.run(
+            ["git", "fast-import", "--quiet"], input=git_commit(count).encode(), check=True
+        )
         run("git", "reset", "-q", "--hard")
         if count:
             (project / "cache0").mkdir()
@@ -69,12 +61,12 @@ def _wrap() -> tuple[float, float]:
 
 
 def start_in_large_project() -> Work:
-    with _project(_FILES):
+    with _project(GIT_FILES):
         yield lambda: _wrap()[0]
 
 
 def exit_in_large_project() -> Work:
-    with _project(_FILES):
+    with _project(GIT_FILES):
         yield lambda: _wrap()[1]
 
 
@@ -84,7 +76,7 @@ def first_start_in_large_project() -> Work:
         return _wrap()[0]
 
     os.environ["SANDROOM_QUIET"] = "1"
-    with _project(_FILES):
+    with _project(GIT_FILES):
         yield work
 
 
@@ -101,5 +93,5 @@ def two_empty_starts_and_git_status() -> Work:
         expect(run("git", "-C", large, "status", "--porcelain") == "")
         return seconds + time.perf_counter() - started
 
-    with _project(_FILES) as large, _project(0) as empty:
+    with _project(GIT_FILES) as large, _project(0) as empty:
         yield work
