@@ -3,6 +3,7 @@
  * In the jail around that kernel, the same program starts the monitor and serves a VM's files. */
 #include <linux/capability.h>
 #include <linux/filter.h>
+#include <linux/membarrier.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
 #include <sched.h>
@@ -113,13 +114,21 @@ static int drop_capabilities(char **unused) {
     return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || syscall(SYS_capset, &header, (struct __user_cap_data_struct[2]){0});
 }
 
-/* For runsc, which would get EBADF for each symlink. `ls -l` in the room would print that. */
-static int refuse_fgetxattr(char **unused) {
+/* Answers two of runsc's system calls. They share a filter, since each filter slows all of gVisor's own calls.
+ *
+ * fgetxattr would give EBADF for each symlink, and `ls -l` in the room would print that.
+ * Each of runsc's processes would wait 10 ms or more to register for a membarrier that only its KVM platform uses.
+ * Newer releases leave that out. It seems to succeed, since runsc would print an error. */
+static int filter_runsc(char **unused) {
     (void)unused;
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fgetxattr, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EOPNOTSUPP),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_membarrier, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | 0),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof filter / sizeof *filter, filter});
@@ -161,7 +170,7 @@ static const struct step steps[] = {
     {"write", 2, write_step},    {"module", 1, load_module},     {"open", 2, open_as},
     {"network", 1, start_loopback}, {"new-pids", 0, new_pids},   {"enter-root", 1, enter_root},
     {"become-user", 1, become_user}, {"keep-capabilities", 1, keep_capabilities},
-    {"drop-capabilities", 0, drop_capabilities}, {"refuse-fgetxattr", 0, refuse_fgetxattr},
+    {"drop-capabilities", 0, drop_capabilities}, {"filter-runsc", 0, filter_runsc},
     {"no-writers", 1, no_writers}, {"create", 2, create_file},   {"open-to-read", 2, open_to_read},
     {"open-new", 2, open_new},   {"bind-all", 2, bind_all},      {"move-root", 1, move_root},
     {"pivot-root", 2, pivot_root}, {"show-cores", 1, show_cores},

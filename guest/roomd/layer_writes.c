@@ -127,7 +127,7 @@ static bool has_writer_in_proc(uint64_t inode) {
 
 /* Linux refuses a read lease on a file that anything has open for writing. gVisor has no leases. */
 static bool has_writer(const struct node *entry, int fd) {
-    if (options.lower && pauses_by_ptrace) return has_writer_in_proc(entry->facts.stamp.inode);
+    if (options.lower && in_gvisor) return has_writer_in_proc(entry->facts.stamp.inode);
     int previous = setfsuid(entry->facts.stored.uid); /* only a file's owner may ask */
     bool is_refused = fcntl(fd, F_SETLEASE, F_RDLCK);
     setfsuid((uid_t)previous);

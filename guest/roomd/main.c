@@ -4,7 +4,7 @@
  *   RESOURCE=LIMIT  lowers a resource limit, which is given by its number
  *   guest=MEMORY    the room has a kernel of its own, in which roomd enforces this memory limit
  *   on-disk         the room's files are on the host's disk, which the host measures
- *   ptrace          pauses processes by tracing them
+ *   gvisor          that kernel is gVisor's, which needs tracer.c and vfork.c
  *   command:...     the options of command_options.c
  *   machine:...     the options of machine.c, from sandroom/walls/container/machine.py
  *   supervisor:...  the options of supervisor.c, from sandroom/walls/container/supervisor.py
@@ -31,7 +31,7 @@
 #include "roomd.h"
 
 int child_niceness;
-bool is_guest, is_on_disk, pauses_by_ptrace, hosts_runsc;
+bool is_guest, is_on_disk, in_gvisor, hosts_runsc;
 
 static void reap(int signals) {
     struct signalfd_siginfo ignored;
@@ -103,8 +103,8 @@ static int apply_option(const char *text) {
     struct rlimit limit;
     if (!strcmp(text, "capable") || !strncmp(text, "supervisor:", 11) || !strncmp(text, "machine:", 8)) return 0;
     if (!strncmp(text, "command:", 8)) return add_command_option(text + 8);
-    if (!strcmp(text, "ptrace")) {
-        pauses_by_ptrace = true;
+    if (!strcmp(text, "gvisor")) {
+        in_gvisor = true;
         return 0;
     }
     if (!strcmp(text, "on-disk")) {

@@ -22,10 +22,16 @@ void open_oom_score(void) {
 }
 
 /* The child inherits its score. To write that itself it would have to be dumpable, and could then be traced. */
+bool lend_oom_score(void) { return oom_score < 0 || write(oom_score, child_score, strlen(child_score)) >= 0; }
+
+void restore_oom_score(void) {
+    if (oom_score >= 0 && write(oom_score, own_score, strlen(own_score)) < 0) _exit(EXIT_FAILED);
+}
+
 pid_t fork_child(void) {
-    if (oom_score >= 0 && write(oom_score, child_score, strlen(child_score)) < 0) return -1;
+    if (!lend_oom_score()) return -1;
     pid_t child = fork();
-    if (child && oom_score >= 0 && write(oom_score, own_score, strlen(own_score)) < 0) _exit(EXIT_FAILED);
+    if (child) restore_oom_score();
     return child;
 }
 

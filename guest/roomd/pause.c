@@ -102,7 +102,7 @@ static void pause_all(void) {
         if (marks == MAP_FAILED) _exit(EXIT_FAILED);
         order = (pid_t *)(marks + PID_LIMIT);
     }
-    bool is_traced = pauses_by_ptrace && start_tracer(mark_held);
+    bool is_traced = in_gvisor && start_tracer(mark_held);
     clock_gettime(CLOCK_MONOTONIC, &start);
     enum scope scope = NOT_ADOPTED;
     enum progress progress;

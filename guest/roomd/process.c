@@ -28,8 +28,9 @@ __attribute__((constructor)) static void read_own_ids(void) {
     own_gid = getgid();
 }
 
+/* The message must fit in the pipe, since roomd reads none of it during a vfork. */
 static _Noreturn void child_failed(const char *what, int exit_code) {
-    dprintf(2, "sandroom: %s: %s\n", what, exit_code == 127 ? "command not found" : strerror(errno));
+    dprintf(2, "sandroom: %.*s: %s\n", PATH_MAX, what, exit_code == 127 ? "command not found" : strerror(errno));
     _exit(exit_code);
 }
 
@@ -43,13 +44,13 @@ static int join_groups(const struct spawn *spawn) {
     return (int)syscall(SYS_setgroups, list_groups(spawn->uid, spawn->gid, groups), groups);
 }
 
-_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count) {
+_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count, bool closes_last) {
     sigset_t none;
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
     for (int i = 3; i < count; i++) fds[i] = fcntl(fds[i], F_DUPFD, count); /* so that no dup2 clobbers one */
     for (int i = 0; i < count; i++)
-        if (dup2(fds[i], i) < 0) _exit(126);
+        if ((closes_last && i == count - 1 ? dup3(fds[i], i, O_CLOEXEC) : dup2(fds[i], i)) < 0) _exit(126);
     if (syscall(SYS_close_range, count, INT_MAX, 0) || setsid() < 0) child_failed("detaching", 126);
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
     if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
@@ -62,7 +63,7 @@ _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, i
         child_failed("changing group", 126);
     if (spawn->uid != own_uid && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
         child_failed("changing user", 126);
-    if (pauses_by_ptrace && spawn->uid == 0 && !lists_layer(spawn) && drop_ptrace_capability())
+    if (in_gvisor && spawn->uid == 0 && !lists_layer(spawn) && drop_ptrace_capability())
         child_failed("capabilities", 126);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
@@ -150,9 +151,10 @@ int start_process(struct stream *stream, const struct frame *frame) {
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
     else error = open_stdio(stream, &spawn, stdio);
     if (!error) {
-        stream->pid = fork_child();
+        bool only_executes = count == 3 && !(spawn.flags & BUILTIN) && !spawn.script_size;
+        stream->pid = in_gvisor && only_executes ? vfork_command(&spawn, stream->id, stdio) : fork_child();
         if (stream->pid < 0) error = errno;
-        if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);
+        if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count, false);
     }
     for (int i = 0; i < count; i++)
         if (stdio[i] >= 0) close(stdio[i]);

@@ -39,7 +39,7 @@ struct stream {
 extern int child_niceness;
 extern bool is_guest;         /* the room has a kernel of its own, gVisor's or a VM's */
 extern bool is_on_disk;       /* the room's files are not in memory */
-extern bool pauses_by_ptrace; /* see tracer.c */
+extern bool in_gvisor;        /* see tracer.c and vfork.c */
 extern bool hosts_runsc;      /* this is the jail around gVisor */
 
 /* requests.c */
@@ -70,6 +70,9 @@ void renew_pipes(struct stream *stream);
 void open_oom_score(void);
 /* Forks a child that the kernel will kill before roomd when memory runs out. */
 pid_t fork_child(void);
+/* The steps before and after that fork. */
+bool lend_oom_score(void);
+void restore_oom_score(void);
 pid_t largest_process(void);
 void kill_largest_process(void);
 void set_oom_scores(uint32_t score, uint32_t pages_per_point);
@@ -79,8 +82,12 @@ bool open_output_pipes(uid_t uid, int reading[2], int writing[2]);
 /* These two return 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
-/* For a child of roomd. `fds` become its descriptors, from 0 up. */
-_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count);
+/* For a child of roomd. `fds` become its descriptors, from 0 up. The last may be one that its exec closes. */
+_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count, bool closes_last);
+
+/* vfork.c */
+/* Returns once the command has begun or failed. It cannot be a file call or have a script. */
+pid_t vfork_command(const struct spawn *spawn, uint32_t tag, const int stdio[3]);
 
 /* command_options.c */
 int add_command_option(const char *text);

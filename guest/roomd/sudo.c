@@ -37,7 +37,8 @@ static _Noreturn void become_monitor(int connection) {
     /* The id is 0 for a process outside the room. With the client's tag, the command dies with its caller. */
     if (receive_sender(0, &client) || client.pid < 2 || copy_tag(client.pid)) _exit(1);
     if (!may_become_root(client.uid)) _exit(send(0, &(char){NOT_IN_SUDOERS}, 1, MSG_NOSIGNAL) < 0);
-    become_child(&(struct spawn){.flags = UNTAGGED, .cwd = "/", .argv = argv, .envp = argv + 2}, 0, (int[]){0, 1, 2}, 3);
+    struct spawn spawn = {.flags = UNTAGGED, .cwd = "/", .argv = argv, .envp = argv + 2};
+    become_child(&spawn, 0, (int[]){0, 1, 2}, 3, false);
 }
 
 void accept_sudo(void) {

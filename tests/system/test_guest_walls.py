@@ -178,6 +178,20 @@ def test_a_room_that_always_seems_to_start_a_process_is_stopped_anyway(room):
     assert room.exec("true").ok
 
 
+@pytest.mark.backends("gvisor")
+def test_a_command_that_is_held_up_as_it_starts_does_not_block_the_room(room):
+    room.exec("mkfifo -m 755 fifo")  # gVisor's exec waits for a writer
+    assert not room.exec(["./fifo"]).ok
+    assert room.exec(["x" * 100_000]).exit_code == 126  # its name is more than a pipe holds
+    stopper = room.spawn("echo began; while :; do kill -STOP -1; done")
+    assert next(iter(stopper)) == "began\n"
+    for _ in range(5):
+        room.spawn(["sleep", "600"])
+    stopper.kill()
+    stopper.wait()
+    assert room.exec("ls /proc/$$/fd; true").stdout.split() == ["0", "1", "2"]
+
+
 def test_a_timeout_reaches_a_sleeping_room(room):
     room.spawn("sleep 600", timeout=0.5)
     room.sleep()

@@ -96,7 +96,7 @@ def _boot_steps(host: plan.Host, config: LaunchConfig) -> steps.Steps:
         args += ["pivot-root", "/disk", "/disk/old", "mount", "tmpfs", "/old", "size=4096"]
         args.append("refuse-user-namespaces")
     duties = supervisor.Duties()  # gVisor has no seccomp listeners
-    return args + steps.start(host, config, limits, _cores(host, config), duties, ptrace=True)
+    return args + steps.start(host, config, limits, _cores(host, config), duties, in_gvisor=True)
 
 
 def oci_config(config: LaunchConfig) -> dict[str, Any]:
@@ -181,7 +181,7 @@ class _Run:
             network = ["--network=sandbox"]
         if jail.addresses:  # a save resets the connections to peers, where it would otherwise fail
             network.append("--net-disconnect-ok")
-        argv += ["refuse-fgetxattr", "exec", *_RUNSC, *network, *verb]
+        argv += ["filter-runsc", "exec", *_RUNSC, *network, *verb]
         argv += [f"--bundle={TOOLS}/scratch", self._name]
         self.program = Program(jail, argv, (0, 0), [channel.fileno()])
 
@@ -258,6 +258,7 @@ class Gvisor:
     """Implements `Monitor` with runsc."""
 
     name = "gVisor"
+    boots_slowly = False
 
     def __init__(self, host: plan.Host, runsc: Path, version: str) -> None:
         self.version = {"runsc": version}

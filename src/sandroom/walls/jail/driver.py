@@ -1,4 +1,4 @@
-"""Starts rooms on kernels of their own. A config that is used again starts from a saved state."""
+"""Starts rooms on kernels of their own. One that is slow to start comes from a saved state."""
 
 import asyncio
 import platform
@@ -148,8 +148,10 @@ class JailDriver:
         """Starts an instance, from the config's ready state if there is one.
 
         The second room of a config is saved as that state before it is handed out. With preload,
-        the first is.
+        the first is. A kernel that boots quickly has such a state only with preload.
         """
+        if not (self._monitor.boots_slowly or config.preload):
+            return await self.restore(config, None, interfaces)
         if config.disk_name or config.volumes:  # its files are not those of any ready state
             return await self.restore(config, None, interfaces)
         key = (config, self._system_stamp(config), bool(interfaces))

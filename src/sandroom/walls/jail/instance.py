@@ -235,7 +235,7 @@ class GuestInstance:
         return self.jail.volume_stops()
 
     async def wait_in_pool(self) -> None:
-        # A restored kernel is slow at its first commands, until it has touched its memory.
+        # A new kernel is slow at its first commands, until it has touched its memory.
         for _ in range(_WARM_UPS):
             await self.warm_up(["/usr/bin/true"])
         self.pause()  # an idle kernel still ticks

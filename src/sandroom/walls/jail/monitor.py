@@ -98,6 +98,7 @@ class Monitor(Protocol):
     """The program that runs a room's kernel."""
 
     name: str
+    boots_slowly: bool  # so that restoring a booted room is quicker
     version: dict[str, str]  # what a saved room depends on, by name
 
     def guarantees(self, container: Guarantees) -> Guarantees: ...

@@ -157,15 +157,15 @@ def start(
     cores: Sequence[int],
     duties: supervisor.Duties,
     *,
-    ptrace: bool = False,
+    in_gvisor: bool = False,
 ) -> Steps:
     """Lists the steps that drop privileges and run roomd.
 
-    With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c.
+    In gVisor, roomd pauses processes by tracing them: see guest/roomd/tracer.c.
     """
     steps: Steps = []
     has_root = host.ids.has_range
-    kept = {*plan.root_capabilities(config).values(), *[_SYS_PTRACE] * ptrace}
+    kept = {*plan.root_capabilities(config).values(), *[_SYS_PTRACE] * in_gvisor}
     if not has_root:
         steps, kept = ["become-user", f"{USER_ID} 0 1"], set()
     if any(duties):
@@ -178,6 +178,6 @@ def start(
     mounted.pop(UPPER_USR, None)  # here /usr is part of the root's overlay
     options += supervisor.roomd_options(duties, config, mounted, has_root=has_root)
     options += machine.roomd_options(config, cores, _FIRST_FD)
-    if ptrace:
-        options.append("ptrace")
+    if in_gvisor:
+        options.append("gvisor")
     return [*steps, "exec", ROOMD, 19, *options, f"guest={config.memory or 0}"]

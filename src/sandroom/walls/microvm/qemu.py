@@ -93,6 +93,7 @@ class Qemu:
     """Implements `Monitor` with QEMU."""
 
     name = "the VM"
+    boots_slowly = True
 
     def __init__(
         self,
