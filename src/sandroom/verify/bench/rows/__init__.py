@@ -304,14 +304,21 @@ ROWS: dict[str, Row | UntimedRow] = {
         "request to result on gVisor, with no pool",
         ["walls.gvisor_new_room"],
         {"walls.runsc_run": 1},
-        turns=20,
+        turns=45,
     ),
     "gvisor_pool": Row(
         "request to result on gVisor, from the pool",
         ["walls.gvisor_pooled_room"],
-        {"walls.runsc_run": 1 / 5},
-        turns=30,
+        {"walls.runsc_run": 0.15},
+        turns=20,
         pause=0.5,
+    ),
+    "gvisor_apt": Row(
+        "`apt-get install` of 8 packages on gVisor",
+        ["apt.apt_on_gvisor"],
+        {"apt.apt_in_container": 2.5, "apt.apt_under_runsc": None},
+        turns=3,
+        warm_ups=0,  # each sample has a new system
     ),
     "gvisor_one_line": Row(
         "a snapshot of the files on gVisor, with one line changed",

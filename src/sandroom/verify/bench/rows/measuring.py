@@ -45,6 +45,7 @@ class Row(NamedTuple):
     turns: int
     in_a_row: int = 1  # samples in each turn
     pause: float = 0.1  # between turns, for work that goes on in the background
+    warm_ups: int = 3  # samples that are left out
 
     def measure(self, samples: int | None) -> RowResult:
         result, total = RowResult(), samples or self.turns * self.in_a_row
@@ -67,7 +68,7 @@ class Row(NamedTuple):
                 workers[name] = running.enter_context(
                     Worker("rows.measuring:timings", name, _EMBEDDED)
                 )
-                ask(name, 3)  # warms it up
+                ask(name, self.warm_ups)
             for done in range(0, total, self.in_a_row):
                 for name, times in list(taken.items()):
                     time.sleep(self.pause)

@@ -16,33 +16,44 @@ from sandroom.verify.bench.peers import RUNSC_FLAGS, runsc_state
 from sandroom.verify.bench.rows.state import snapshot_of_one_line
 from sandroom.verify.bench.rows.work import TRUE, Work, expect, run
 
+_TO_INSTALL = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETUID")
+
 
 @contextmanager
-def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
-    """Yields the runsc command with its flags, and a bundle whose root is the host's."""
+def runsc_bundle(*argv: str, is_writable: bool = False) -> Iterator[tuple[list[str], str]]:
+    """Yields the runsc command with its flags, and a bundle whose root is the host's.
+
+    A writable root has an overlay in gVisor's memory, so the host's files do not change.
+    """
     from sandroom.api.settings import Settings
     from sandroom.images.tools.runsc import find_runsc
 
     runsc, _ = asyncio.run(find_runsc(Settings.from_environment()))
     with runsc_state() as folder:
         process = {"args": argv, "cwd": "/", "user": {"uid": 0, "gid": 0}}
+        flags = RUNSC_FLAGS
+        if is_writable:
+            granted = [f"CAP_{name}" for name in _TO_INSTALL]
+            process["capabilities"] = dict.fromkeys(("bounding", "effective", "permitted"), granted)
+            flags = [flag for flag in flags if not flag.startswith("--overlay2=")]
+            flags.append("--overlay2=all:memory")
         config = {
             "ociVersion": "1.0.0",
-            "root": {"path": "/", "readonly": True},
+            "root": {"path": "/", "readonly": not is_writable},
             "process": process,
         }
         Path(folder, "config.json").write_text(json.dumps(config))
-        yield [str(runsc), f"--root={folder}/state", *RUNSC_FLAGS], folder
+        yield [str(runsc), f"--root={folder}/state", *flags], folder
 
 
 def runsc_run() -> Work:
     names = map(str, itertools.count())
-    with _bundle(TRUE) as (runsc, bundle):
+    with runsc_bundle(TRUE) as (runsc, bundle):
         yield lambda: run(*runsc, "run", f"--bundle={bundle}", next(names))
 
 
 def runsc_exec() -> Work:
-    with _bundle("/usr/bin/sleep", "infinity") as (runsc, bundle):
+    with runsc_bundle("/usr/bin/sleep", "infinity") as (runsc, bundle):
         sandbox = subprocess.Popen(
             [*runsc, "run", f"--bundle={bundle}", "live"],
             stdin=subprocess.DEVNULL,
