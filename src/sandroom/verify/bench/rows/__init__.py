@@ -61,7 +61,15 @@ ROWS: dict[str, Row | UntimedRow] = {
         in_a_row=100,
     ),
     "command": Row(
-        "`sandroom exec -- true`", ["rooms.sandroom_command"], {"rooms.srt_command": 1}, turns=30
+        "`sandroom exec -- true`",
+        ["command.sandroom_command", "command.sandroom_script"],
+        {
+            "command.python_with_imports": 1.5,
+            "command.libraries_and_bubblewrap": None,
+            "rooms.srt_command": 1,
+        },
+        turns=22,
+        pause=0.01,
     ),
     "pytest": _real_work("pytest runs 400 tests", "pytest", turns=12),
     "npm_install": _real_work("`npm install` of 20 packages", "npm", turns=10, has_floor=True),

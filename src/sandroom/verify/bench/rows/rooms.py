@@ -57,10 +57,14 @@ def whole_room_without_pool() -> Work:
     yield from whole_room()
 
 
-def bare_bubblewrap() -> Work:
+def bubblewrap_command() -> list[object]:
     binds = [word for path in SYSTEM for word in ("--ro-bind", path, path)]
     flags = ["--unshare-all", "--unshare-user", "--proc", "/proc", "--dev", "/dev"]
-    command = [bubblewrap_program(), *flags, *binds, TRUE]
+    return [bubblewrap_program(), *flags, *binds, TRUE]
+
+
+def bare_bubblewrap() -> Work:
+    command = bubblewrap_command()
     yield lambda: run(*command)
 
 
@@ -138,10 +142,6 @@ def srt_command() -> Work:
     with tempfile.TemporaryDirectory() as folder:
         options = _for_srt(folder)
         yield lambda: subprocess.run(command, capture_output=True, check=True, **options)
-
-
-def sandroom_command() -> Work:
-    yield lambda: run(sys.executable, "-P", "-m", "sandroom", "exec", "--", "true")
 
 
 def preloaded_pandas() -> Work:
