@@ -32,7 +32,8 @@ def workload(folder, command):
     return "--workload", folder / "task.toml"
 
 
-def test_a_run_has_each_series_and_accounts_for_each_peer():
+def test_a_run_has_each_series_and_accounts_for_each_peer(new_home):
+    (new_home / "stored").write_bytes(os.urandom(1 << 16))  # so that storage has a cost
     report = bench("--samples", 3, "--concurrency", 2, "--rates", RATES)
     series = report["series"]
     assert sorted([*series, *report["not_measured"]]) == sorted([*OURS, *PEERS])
