@@ -33,7 +33,7 @@ def test_shell_examples_use_commands_and_flags_that_exist():
 
 def test_the_policy_example(tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_TOKEN", "made-up")
-    (example,) = blocks(PROJECT / "docs/reference/command-line.md", "toml")
+    (example,) = blocks(PROJECT / "docs/reference/policy-files.md", "toml")
     (tmp_path / "policy.toml").write_text(example)
     assert Policy.load(tmp_path / "policy.toml").expose == [8000]
 
