@@ -40,11 +40,23 @@ ROWS: dict[str, Row | UntimedRow] = {
         pause=0.01,
     ),
     "lifecycle": Row(
-        "create, `true`, close",
-        ["rooms.whole_room", "rooms.whole_room_without_pool"],
-        {"rooms.bare_bubblewrap": 2, "rooms.runc": 1 / 3},
+        "create, `true`, close; 500 in a row",
+        ["rooms.whole_room", "rooms.mean_of_twenty_rooms"],
+        {"rooms.bare_bubblewrap": 1, "container_floors.containers_on_all_cores": None},
         turns=2,
         in_a_row=500,
+    ),
+    "unpooled": Row(
+        "create, `true`, close, with no pool",
+        ["rooms.whole_room_without_pool"],
+        {
+            "rooms.bare_bubblewrap": 1.5,
+            "container_floors.container_alone": None,
+            "rooms.runc": None,
+        },
+        turns=15,
+        in_a_row=20,
+        pause=0.05,
     ),
     "pool": Row(
         "request to result, from the pool",

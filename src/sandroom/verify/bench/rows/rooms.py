@@ -52,6 +52,19 @@ def whole_room() -> Work:
     yield work
 
 
+def mean_of_twenty_rooms() -> Work:
+    """Some rooms of a run find the pool empty, which the median of single rooms would hide."""
+    with contextmanager(whole_room)() as one_room:
+
+        def work() -> list[float]:
+            started = time.perf_counter()
+            for _ in range(20):
+                one_room()
+            return [(time.perf_counter() - started) / 20] * 20
+
+        yield work
+
+
 def whole_room_without_pool() -> Work:
     os.environ["SANDROOM_POOL"] = "0"
     yield from whole_room()
