@@ -18,7 +18,12 @@ ROWS: dict[str, Row | UntimedRow] = {
     "exec": Row(
         "`true` in a live room",
         ["rooms.live_room"],
-        {"rooms.no_sandbox": 1.5, "rooms.no_sandbox_or_pipes": None},
+        {
+            "rooms.no_sandbox": 1.15,
+            "rooms.no_sandbox_or_pipes": None,
+            "floors.no_sandbox_on_a_loop": None,
+            "floors.roomd_alone": None,
+        },
         turns=40,
         in_a_row=50,
         pause=0.01,
@@ -68,9 +73,9 @@ ROWS: dict[str, Row | UntimedRow] = {
     "preload": Row(
         "create, a pandas script, close",
         ["rooms.preloaded_pandas"],
-        {"rooms.plain_pandas": 1 / 10},
+        {"rooms.plain_pandas": 1 / 25, "floors.forked_pandas": None},
         turns=2,
-        in_a_row=100,
+        in_a_row=25,
     ),
     "command": Row(
         "`sandroom exec -- true`",

@@ -172,7 +172,7 @@ def plain_pandas() -> Work:
             packages = room.run("import site; site.getsitepackages()[0]").value
             room.download(packages, folder)
         shutdown()
-        run(sys.executable, "-m", "compileall", "-q", "-j0", folder)
+        run(sys.executable, "-m", "compileall", "-q", "-j0", "-x", "/tests/", folder)
         os.environ |= {"PYTHONPATH": folder, "OPENBLAS_NUM_THREADS": "1"}
         yield lambda: expect(run(sys.executable, "-S", "-c", PANDAS) == "4950\n")
 
