@@ -2,7 +2,7 @@
 
 Rooms run this same file, through a link in guest/python. It therefore uses only the standard
 library, and knows a type by its name, so that a cell does not wait for modules to be imported.
-docs/reference/server.md lists the kinds.
+docs/reference/protocols.md lists the kinds.
 """
 
 import binascii

@@ -160,14 +160,20 @@ def reviews(script):
 @SET_UPS.page("reference/server.md")
 def server(script):
     script.fixture("new_home")
-    shutil.copy(PROJECT / "examples/rates.toml", script.folder)
     script.env["no_proxy"] = "localhost"
     script.replace("8700", str(unused_port()))
     script.replace("^(sandroom serve .*) &", r"start listening \1")
+    script.prints = ['"value":42']
+
+
+@SET_UPS.page("reference/tenants.md")
+def tenants(script):
+    script.fixture("new_home")
+    shutil.copy(PROJECT / "examples/rates.toml", script.folder)
     script.replace("tk-0123456789ab", "$old")
     script.before("old=$(sandroom token ls | grep -o 'tk-[0-9a-f]*')")
     script.before("sandroom token create --tenant old")
-    script.prints = ['"value":42', "*.example.com"]
+    script.prints = ["*.example.com"]
 
 
 @SET_UPS.page("reference/verify.md")
