@@ -132,5 +132,5 @@ def test_version_1_and_the_examples_open(load, tmp_path):
     assert (stored.name, stored.database.variable) == ("orders", "ORDERS_URL")
     assert attempt(workloads.load(str(PROJECT / "examples/workload.toml")), {}).failure == ""
     (tmp_path / "orders.csv").write_text("total\n40\n2\n")
-    manual = (PROJECT / "docs/benchmark.md").read_text()
+    manual = (PROJECT / "docs/reference/bench.md").read_text()
     assert attempt(load(manual.split("```toml")[1].split("```")[0]), {}).failure == ""

@@ -39,7 +39,7 @@ def agents(script):
     script.after("grep passes fixed")
 
 
-@SET_UPS.page("benchmark.md")
+@SET_UPS.page("reference/bench.md")
 def benchmark(script):
     port = unused_port()
     script.write("task.toml", "code = 'print(6 * 7)'\n[accept]\nstdout = '42'\n")
