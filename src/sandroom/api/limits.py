@@ -1,11 +1,11 @@
 """Limits as the caller states them, and as numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
 
-from sandroom.api.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError, suggestion
 from sandroom.api.units import parse_count, parse_number, parse_seconds, parse_size
 
 Seconds = float | str | None  # a number, or text such as "5m" or "unlimited"
@@ -97,3 +97,10 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
 
 def deadline(stated: float | str | None, default: float | None) -> float | None:
     return default if stated is None else parse_seconds("timeout", stated)
+
+
+def option_hint(name: str, known: Iterable[str]) -> str:
+    """Says what to write in place of an option that does not exist."""
+    if name in Limits.__struct_fields__:
+        return f"Use limits=Limits({name}=...)."
+    return suggestion(name, known)

@@ -51,7 +51,7 @@ def _find_wrap() -> RoomInfo:
         case [wrap]:
             return wrap
         case []:
-            raise NotFoundError("No wrap is running.", "Start one with `sandroom wrap --allow`.")
+            raise NotFoundError("No wrap is running.", "Start one with `sandroom wrap COMMAND`.")
         case several:
             raise InvalidRequestError(
                 f"Several wraps are running: {', '.join(map(_describe, several))}.",

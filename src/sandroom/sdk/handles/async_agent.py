@@ -23,8 +23,8 @@ from sandroom.api.agents import (
     provider_of,
 )
 from sandroom.api.capture import OnText
-from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError, suggestion
-from sandroom.api.limits import Limits, Seconds, deadline
+from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError
+from sandroom.api.limits import Limits, Seconds, deadline, option_hint
 from sandroom.api.operations import agents as ops
 from sandroom.api.operations import rooms as room_ops
 from sandroom.api.operations.base import Operation
@@ -128,7 +128,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
 
     def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
         for option in options.keys() - AgentOptions.__optional_keys__:
-            hint = suggestion(option, AgentOptions.__optional_keys__)
+            hint = option_hint(option, AgentOptions.__optional_keys__)
             raise InvalidRequestError(f"An agent has no option {option!r}.", hint)
         self._name = agent_name(checked("agent", name, str))
         super().__init__(link_for(options.pop("client", None), blocks=False))

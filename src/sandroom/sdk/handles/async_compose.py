@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 from msgspec.structs import replace
 
 from sandroom.api.compose import Project
-from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError, suggestion
-from sandroom.api.limits import Limits, Seconds
+from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.api.limits import Limits, Seconds, option_hint
 from sandroom.api.operations import stacks as ops
 from sandroom.api.operations.base import MAX_COUNT
 from sandroom.api.operations.rooms import ConnectRoom, GetRoom
@@ -139,7 +139,7 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
 
     def __init__(self, source: Source = ".", **options: Unpack[ComposeOptions]) -> None:
         for name in options.keys() - ComposeOptions.__optional_keys__:
-            hint = suggestion(name, ComposeOptions.__optional_keys__)
+            hint = option_hint(name, ComposeOptions.__optional_keys__)
             raise InvalidRequestError(f"Compose has no option {name!r}.", hint)
         self._reading = _only(options, _ReadingOptions.__optional_keys__)
         if isinstance(source, Project) and self._reading:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from sandroom.api.capture import OnText, TextCallbacks
-from sandroom.api.errors import ConflictError, InvalidRequestError, RoomClosedError, suggestion
+from sandroom.api.errors import ConflictError, InvalidRequestError, RoomClosedError
 from sandroom.api.isolate_specs import (
     Clock,
     Modules,
@@ -22,7 +22,7 @@ from sandroom.api.isolate_specs import (
     read_modules,
     seed_text,
 )
-from sandroom.api.limits import Limits, Seconds, deadline
+from sandroom.api.limits import Limits, Seconds, deadline, option_hint
 from sandroom.api.results import Cell, FileInfo, PendingCall
 from sandroom.api.specs import Function, as_bytes, check_function_name, checked, path_text
 from sandroom.sdk.host_paths import StrPath
@@ -389,9 +389,7 @@ def _declaration(inputs: Mapping[str, Any]) -> str:
 def _hint_for(option: str) -> str:
     if option in ("network", "secrets"):
         return 'For fetch, use Room(wall="isolate").'
-    if option in Limits.__struct_fields__:
-        return f"Use limits=Limits({option}=...)."
-    return suggestion(option, IsolateOptions.__optional_keys__)
+    return option_hint(option, IsolateOptions.__optional_keys__)
 
 
 def _path(path: StrPath) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, runtime_checkable
 
-from sandroom.api.errors import InvalidRequestError, suggestion
+from sandroom.api.errors import InvalidRequestError
 from sandroom.api.isolate_specs import Clock, Modules, Seed, read_modules
-from sandroom.api.limits import Limits
+from sandroom.api.limits import Limits, option_hint
 from sandroom.api.results import Snapshot
 from sandroom.api.specs import Function, Mount, Network, RoomSpec, Secret, Storage, Sudo, checked
 from sandroom.sdk.functions import adapt
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 Functions = Mapping[str, Function | Callable[..., Any]]
+# For a value of the wrong type, msgspec says only that it expected an `object` or an `array`.
+_EXAMPLES = {
+    "limits": 'Limits(memory="1GiB")',
+    "mounts": '[Mount("data", "/data")]',
+    "network": 'Network(allow=["example.com"])',
+    "packages": '["pandas"]',
+    "preload": '["pandas"]',
+    "secrets": '{"TOKEN": Secret("value", hosts=["example.com"])}',
+}
 
 
 class RoomOptions(TypedDict, total=False):
@@ -108,7 +117,7 @@ def as_dict(mapping: Mapping[str, R] | None) -> Any:
 
 def check_names(options: RoomOptions) -> None:
     for name in options.keys() - RoomOptions.__optional_keys__:
-        hint = suggestion(name, RoomOptions.__optional_keys__)
+        hint = option_hint(name, RoomOptions.__optional_keys__)
         raise InvalidRequestError(f"A room has no option {name!r}.", hint)
 
 
@@ -140,7 +149,13 @@ class Draft:
             options["packages"] = [
                 os.path.abspath(p) if isinstance(p, os.PathLike) else p for p in packages
             ]
-        return checked("room option", options, RoomSpec)
+        try:
+            return checked("room option", options, RoomSpec)
+        except InvalidRequestError as error:
+            for name, example in _EXAMPLES.items():
+                if f"at `$.{name}" in error.message:
+                    error.hint = f"For example: {name}={example}."
+            raise
 
     async def create_dependencies(self, link: Link) -> None:
         """Builds the image and starts the databases, and puts their ids in the options."""
