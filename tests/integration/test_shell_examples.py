@@ -2,7 +2,7 @@
 
 import pytest
 from support.agents import model  # noqa: F401
-from support.manual import PAGES, name_of
+from support.manual import PAGES, name_of, promised_output
 from support.shell_examples import guides, reference
 from support.shell_examples.runner import Script, lines_of
 
@@ -29,6 +29,7 @@ def test_shell_examples(page, request):
     with Script(lines_to_run(page), request) as script:
         if set_up := SET_UPS.get(name_of(page)):
             set_up(script)
+        script.prints += promised_output(page, "sh")
         script.run()
 
 

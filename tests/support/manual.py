@@ -15,3 +15,10 @@ def name_of(page):
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def promised_output(page, language):
+    """Returns the blocks that follow an example in that language and the words "This prints:"."""
+    lines = r"(?:(?!```).*\n)*"
+    pattern = rf"^```{language}\n{lines}```\n\nThis prints:\n\n```text\n({lines})```"
+    return re.findall(pattern, page.read_text(), re.MULTILINE)

@@ -8,7 +8,7 @@ import pytest
 import reference
 from reference.docstrings import Undocumented
 from support import PROJECT
-from support.manual import PAGES, blocks
+from support.manual import DOCS, PAGES, blocks
 
 from sandroom import AsyncRoom, Limits, Policy, Room
 from sandroom.api.metering import RateCard
@@ -20,6 +20,8 @@ from sandroom.verify.fixtures import PROBES
 def test_shell_examples_use_commands_and_flags_that_exist():
     """This includes the few that tests/integration/test_shell_examples.py cannot run."""
     text = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    guides = "".join(page.read_text() for page in DOCS.glob("guides/*.md"))
+    text += "\n".join(re.findall("`(sandroom [^`]* -[^`]*)`", guides))  # in tables and sentences
     calls = re.findall(r"(?m)(?:^|[(;]|-- |:8700 ) ?sandroom ((?:'.*?'|\".*?\"|[^\n;>&)#])+)", text)
     assert len(calls) > 30
     for call in calls:
@@ -29,6 +31,19 @@ def test_shell_examples_use_commands_and_flags_that_exist():
             assert command, call
         context = click.Context(command, **command.context_settings)
         command.make_parser(context).parse_args(words)
+
+
+def test_the_common_errors_are_in_the_source():
+    """A part such as `<name>` in a quoted message stands for any text."""
+    source = "".join(path.read_text() for path in PROJECT.glob("src/sandroom/**/*.py"))
+    source += "".join(path.read_text() for path in PROJECT.glob("guest/*/*.c"))
+    source = re.sub(r'"\n\s*f?"', "", source)  # joins a string that spans lines
+    messages = "".join(blocks(DOCS / "guides/errors.md", "text")).splitlines()
+    assert len(messages) > 20
+    for message in messages:
+        parts = filter(None, re.split("[:; ]*<.*?>[:; ]*", message))
+        is_found = re.search(".*".join(map(re.escape, parts)), source) is not None
+        assert is_found, message
 
 
 def test_the_policy_example(tmp_path, monkeypatch):
