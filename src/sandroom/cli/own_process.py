@@ -31,8 +31,9 @@ def _exit_quickly(exit_code: int) -> None:
     atexit.unregister(_exit_quickly)
     atexit._run_exitfuncs()
     try:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
+        for stream in (sys.stdout, sys.stderr):
+            if stream and not stream.closed:
+                stream.flush()
     except OSError:
         return  # Python tries again, and reports it
     os._exit(exit_code)
