@@ -56,7 +56,8 @@ for core in sorted(os.sched_getaffinity(0)):
     os.sched_setaffinity(0, [core])
     assert ctypes.CDLL(None).sched_getcpu() == core"""
     with Room(preload=["decimal"], limits=Limits(cpus="unlimited")) as room:
-        waiting = int(room.exec(["pgrep", "python"]).stdout)
+        # The process that forked it may not have been reaped yet, but is not roomd's child.
+        waiting = int(room.exec(["pgrep", "--parent", "1", "python"]).stdout)
         assert (cell := room.run(cores)).ok, cell.error
         assert room.run("os.getpid()").value == waiting
 

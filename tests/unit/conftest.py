@@ -18,7 +18,8 @@ def backend(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("SANDROOM_HOME", str(tmp_path_factory.mktemp("home")))
     yield
     sandroom.shutdown()
-    if Path(os.environ["SANDROOM_HOME"], "store").exists():
+    home = Path(os.environ["SANDROOM_HOME"])
+    if (home / "store").exists() or any(home.glob("runs/*/journal-*")):
         events = sandroom.events(type="room")
         sandroom.shutdown()
         assert not events, "A unit test started a room. It belongs in tests/integration."
