@@ -1,13 +1,17 @@
 """What a process that runs one command does without, and what it must not lose by that."""
 
 import os
+import shutil
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
-from support import must, run
+from support import FORMATS, must, run
 
 from sandroom.api.settings import Settings
+from sandroom.linux import locks
 from sandroom.rooms.run_store import RunStore
 from sandroom.store import runs
 
@@ -36,7 +40,8 @@ def in_new_home(enforced, new_home):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_plain_room_imports_nothing_heavy(in_new_home, program):
-    report = "import atexit, sys; before = set(sys.modules)\n"
+    # What these import differs between versions: asyncio needs dataclasses from Python 3.14 on.
+    report = "import asyncio, atexit, click, msgspec, sys; before = set(sys.modules)\n"
     report += "atexit.register(lambda: print(*set(sys.modules) - before))\n"
     loaded = in_new_home("-c", report + PROGRAMS[program]).split()
     assert "sandroom.walls.container.driver" in loaded
@@ -66,6 +71,12 @@ def test_a_quick_exit_waits_for_threads_runs_handlers_and_flushes(monkeypatch):
     """
     done = run(sys.executable, "-c", textwrap.dedent(program))
     assert (done.returncode, done.stdout, done.stderr) == (7, "thread\nhandler\n", "")
+
+
+def test_a_quick_exit_passes_over_a_closed_stream():
+    program = "import sys; from sandroom.cli import own_process as p; "
+    done = run(sys.executable, "-c", program + "p.run_and_exit(lambda: sys.stdout.close() or 7)")
+    assert (done.returncode, done.stderr) == (7, "")
 
 
 class Home:
@@ -101,7 +112,7 @@ def test_the_next_reader_takes_in_what_finished_runs_left(tmp_path):
     first = home.start("a")
     (first.run.folder / "scratch/deep").mkdir(parents=True)
     first.close()
-    assert sorted(os.listdir(first.run.folder)) == ["finished", "journal-v1-000000000.jsonl"]
+    assert sorted(os.listdir(first.run.folder)) == ["finished-v1", "journal-v1-000000000.jsonl"]
     second = home.start("b")
     assert not home.database.exists()
     assert home.outcomes() == {"a": "unknown", "b": "pending"}
@@ -109,6 +120,34 @@ def test_the_next_reader_takes_in_what_finished_runs_left(tmp_path):
     second.close()
     assert home.outcomes() == {"a": "unknown", "b": "unknown"}
     assert home.stored_events() == 3 and not os.listdir(home.runs)
+
+
+def test_a_finished_run_of_format_1_is_taken_in(tmp_path):
+    home = Home(tmp_path)
+    shutil.copytree(FORMATS / "run-v1", home.runs / "0123456789ab")
+    assert runs.finished_runs(home.runs) and not any(runs.dead_runs(home.runs))
+    assert home.outcomes() == {"rm-1-1": "unknown"} and not os.listdir(home.runs)
+
+
+def test_readers_at_the_same_time_all_see_the_runs_as_ended_and_store_them_once(tmp_path):
+    home = Home(tmp_path)
+    for action in "abcd":
+        (last := home.start(action)).close()
+    assert home.stored_events() == 0
+    with locks.opened(last.run.folder) as held, ThreadPoolExecutor() as threads:
+        locks.lock(held)  # as its process does, until just after it has finished
+        seen = list(threads.map(lambda _: home.outcomes(), range(4)))
+    assert seen == [dict.fromkeys("abcd", "unknown")] * 4
+    assert home.stored_events() == 4
+
+
+def test_a_run_that_finishes_during_a_sweep_is_not_taken_for_dead(tmp_path, monkeypatch):
+    """A sweeper with another store would remove it, and store nothing."""
+    home = Home(tmp_path)
+    store = home.start("a")
+    finishing = SimpleNamespace(**vars(locks) | {"try_lock": lambda fd: store.close() or True})
+    monkeypatch.setattr(runs, "locks", finishing)
+    assert not any(runs.dead_runs(home.runs)) and runs.is_finished(store.run.folder)
 
 
 def test_journals_do_not_pile_up_when_nobody_reads(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from sandroom.linux.cgroups import remove_recorded
 from sandroom.storage import space
 from sandroom.storage.cache import sweep_partial
 from sandroom.store.journal import FULL_DISK, Journal
-from sandroom.store.runs import Run, are_overdue, claimed, dead_runs, finished_runs
+from sandroom.store.runs import Run, are_overdue, dead_runs, finished_runs
 
 if TYPE_CHECKING:
     from sandroom.api.operations.logs import ListClosedRooms, ListEvents
@@ -117,7 +117,8 @@ class RunStore:
                 self._database.catch_up(ended_run=run_folder)
                 is_stored = True
         if swept and is_stored:
-            with logging_failure(f"Removing {run_folder}"):
+            # A finished run looks dead for a moment, while another process removes it.
+            with logging_failure(f"Removing {run_folder}"), suppress(FileNotFoundError):
                 shutil.rmtree(run_folder)
         return is_stored
 
@@ -132,18 +133,6 @@ class RunStore:
             with logging_failure("Removing unused layers"):
                 self._clear_blob_store()
         self._sweep_is_pending = not store_works
-
-    def _store_finished_runs(self) -> None:
-        if self._settings.store:
-            return
-        with (
-            logging_failure("Storing the audit journals of finished runs"),
-            claimed(finished_runs(self._runs)) as folders,
-        ):
-            if folders:
-                self._database.ingest_together(folders, have_ended=True)
-            for folder in folders:
-                shutil.rmtree(folder)
 
     def _has_space(self) -> bool:
         return not space.is_full(self._settings.home) and (self._has_swept or self._start_run())
@@ -177,7 +166,6 @@ class RunStore:
     def read(self, ask: Callable[["AuditDatabase"], T]) -> T:
         """Brings the store up to date with the journals, and runs the query. It blocks."""
         self._sweep()
-        self._store_finished_runs()
         self._database.catch_up()
         return ask(self._database)
 
@@ -240,5 +228,7 @@ class RunStore:
         self.journal.close()
         if self.run.folder.exists() and not self._leave_journal():  # SANDROOM_HOME may be gone
             self._clear(self.run.folder)
-            self._store_finished_runs()
+            if not self._settings.store and finished_runs(self._runs):
+                with logging_failure("Storing the audit journals of finished runs"):
+                    self._database.catch_up()
         self.run.release()

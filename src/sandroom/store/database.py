@@ -1,5 +1,6 @@
 """Ingests journals into the store, prunes it, and queries the ledger and the open rooms."""
 
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.results import Action, Event
 from sandroom.linux.staging import sync
 from sandroom.store import journal, retention, usage
-from sandroom.store.runs import is_finished
+from sandroom.store.runs import is_finished, journals_of
 from sandroom.store.sql import Sql, Transaction, where
 
 _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
@@ -183,7 +184,7 @@ class AuditDatabase:
 
     def flush(self, run: Path, *, has_ended: bool = False) -> None:
         """Ingests one run's new lines, a file at a time. It touches no other run's rows."""
-        paths = sorted(run.glob(journal.PATTERN))
+        paths = journals_of(run)
         for path in paths:
             with suppress(FileNotFoundError):
                 if path.stat().st_size > self._ingested.get(path, 0):
@@ -198,33 +199,39 @@ class AuditDatabase:
         self.prune()
 
     def catch_up(self, ended_run: Path | None = None) -> None:
-        """Ingests the journals of all this home's runs, or those of `ended_run`, which it ends."""
+        """Ingests the journals of all this home's runs, or those of `ended_run`, which it ends.
+
+        SQLite also ends the finished runs, and removes them. Several readers may do that at once.
+        """
         runs = [ended_run] if ended_run else sorted(self._runs.glob("[!.]*"))
+        finished = set(filter(is_finished, runs))
         if self._is_shared:
             for run in runs:
-                if not is_finished(run):  # whose events belong in this home's SQLite
+                if run not in finished:  # whose events belong in this home's SQLite
                     self.flush(run, has_ended=bool(ended_run))
         else:
-            self.ingest_together(runs, have_ended=bool(ended_run))
+            self._ingest_together(runs, ended={ended_run} if ended_run else finished)
+            for run in finished:
+                shutil.rmtree(run, ignore_errors=True)
+            self.prune()
 
-    def ingest_together(self, runs: Sequence[Path], *, have_ended: bool) -> None:
-        """Ingests the runs' journals in one transaction. It is not for a store that nodes share."""
-        finished: list[Path] = []
+    def _ingest_together(self, runs: Sequence[Path], ended: set[Path]) -> None:
+        """Ingests the runs in one transaction, and removes the journals that are complete."""
+        complete: list[Path] = []
         with self._transaction() as sql:
             for (name,) in sql.execute("SELECT journal FROM journal_offsets").fetchall():
                 if not (self._runs / name).exists():
                     sql.execute(_FORGET_OFFSET, [name])
             for run in runs:
-                paths = sorted(run.glob(journal.PATTERN))
+                paths = journals_of(run)
                 for path in paths:
                     _ingest(sql, path)
-                finished += paths if have_ended else paths[:-1]
-                if have_ended:
+                complete += paths if run in ended else paths[:-1]
+                if run in ended:
                     end_run(sql, run.name)
-        for path in finished:
+        for path in complete:
             with suppress(PermissionError):  # Windows keeps it while another process reads it
                 path.unlink(missing_ok=True)
-        self.prune()
 
     def actions(
         self, since: float = 0, until: float = 1e12, first: int = 2**62, **equal: object

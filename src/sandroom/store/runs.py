@@ -8,8 +8,8 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sandroom.linux import locks
@@ -18,7 +18,7 @@ from sandroom.store import journal
 
 MOST_WAITING = 32  # finished runs
 _LONGEST_WAIT = 3600  # seconds
-_FINISHED = "finished"  # an empty file
+_FINISHED = "finished-v1"  # an empty file
 
 
 class Run:
@@ -45,7 +45,7 @@ class Run:
 
     def finish(self) -> None:
         """Removes all but the journals, and blocks until those would survive a power cut."""
-        journals = set(self.folder.glob(journal.PATTERN))
+        journals = set(journals_of(self.folder))
         if not journals:
             return shutil.rmtree(self.folder)
         for path in (*journals, self.folder, self.folder.parent):
@@ -60,6 +60,13 @@ class Run:
     def release(self) -> None:
         if self._lock is not None:
             locks.close(self._lock)
+
+
+def journals_of(folder: Path) -> list[Path]:
+    """Lists a run's journals, oldest first."""
+    with suppress(FileNotFoundError):  # another process has just stored them, and removed the run
+        return sorted(folder.glob(journal.PATTERN))
+    return []
 
 
 def is_finished(folder: Path) -> bool:
@@ -82,21 +89,18 @@ def are_overdue(finished: Sequence[Path]) -> bool:
     return False
 
 
-@contextmanager
-def claimed(folders: Iterable[Path]) -> Iterator[list[Path]]:
-    """Locks, and yields, those of the folders that no other process holds."""
-    with ExitStack() as held:
-        free = []
-        for folder in folders:
-            with suppress(OSError):
-                if locks.try_lock(held.enter_context(locks.opened(folder))) and folder.is_dir():
-                    free.append(folder)
-        yield free
-
-
 def dead_runs(runs: Path) -> Iterator[Path]:
     """Yields the folders of processes that died. Each is locked while the caller cleans it up."""
     for folder in sorted(runs.glob("[!.]*")):
-        if not is_finished(folder):
-            with claimed([folder]) as free:
-                yield from free
+        if is_finished(folder):
+            continue
+        try:
+            lock = locks.open(folder)
+        except OSError:
+            continue
+        try:
+            # Its process may have finished, and released the lock, since the check above.
+            if locks.try_lock(lock) and folder.is_dir() and not is_finished(folder):
+                yield folder
+        finally:
+            locks.close(lock)
