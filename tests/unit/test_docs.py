@@ -8,7 +8,7 @@ import pytest
 import reference
 from reference.docstrings import Undocumented
 from support import PROJECT
-from support.manual import DOCS, PAGES, blocks
+from support.manual import DOCS, PAGES, blocks, name_of
 
 from sandroom import AsyncRoom, Limits, Policy, Room
 from sandroom.api.metering import RateCard
@@ -60,6 +60,28 @@ def test_the_rate_card_example():
 def test_each_setting_is_listed():
     settings = re.findall(r"`SANDROOM_(\w+)", "".join(page.read_text() for page in PAGES))
     assert {name.upper() for name in Settings.__struct_fields__} <= set(settings)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [PROJECT / "CONTRIBUTING.md", DOCS / "architecture.md", *sorted(DOCS.glob("internals/*.md"))],
+    ids=name_of,
+)
+def test_the_source_that_a_page_cites_exists(page):
+    def exists(path):
+        return (PROJECT / path).exists() or (PROJECT / "src/sandroom" / path).exists()
+
+    def is_source(word):
+        if word.endswith((".py", ".c", ".h", ".js", ".cjs", ".toml", ".txt")):
+            return True
+        # A path in SANDROOM_HOME starts with no folder of the source, or has a dot or a capital.
+        return re.fullmatch(r"[a-z]+(/[a-z_0-9-]+)+/?", word) and exists(word.partition("/")[0])
+
+    words = set(re.findall(r"`(\w[\w./-]*)`", page.read_text()))
+    made_by_a_build = {"docs/_build", "guest/vendor"}
+    cited = sorted(filter(is_source, words - made_by_a_build))
+    assert cited
+    assert [path for path in cited if not exists(path)] == []
 
 
 def test_the_generated_pages_are_current():

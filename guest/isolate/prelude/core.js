@@ -1,5 +1,5 @@
 // Answers the host, and loads the other libraries on demand.
-// docs/isolates.md lists the messages.
+// docs/internals/isolates.md lists the messages.
 const { parse, stringify } = JSON;
 const { defineProperty, is } = Object;
 const { index } = exports;

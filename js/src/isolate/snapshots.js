@@ -1,4 +1,4 @@
-// The stored form of an isolate, as docs/isolate-internals.md describes it.
+// The stored form of an isolate, as docs/internals/isolates.md describes it.
 import released from "../../guest/released.js";
 import { concat, EMPTY, fromUtf8, toHex, toUtf8 } from "../bytes.js";
 import { SandroomError } from "../errors.js";

@@ -1,6 +1,6 @@
 """A Python that has imported some modules in a container of its own, and forks into rooms.
 
-guest/python/_sandroom/template.py is the other end. docs/architecture.md explains the namespaces.
+guest/python/_sandroom/template.py is the other end. docs/internals/containers.md has the design.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The stored form of an isolate, as docs/isolate-internals.md describes it. js/ reads it too."""
+"""The stored form of an isolate, as docs/internals/isolates.md describes it. js/ reads it too."""
 
 import functools
 import hashlib
