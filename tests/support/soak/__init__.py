@@ -1,1 +1,1 @@
-"""The soak behind scripts/soak. `run.py` has its stages, and docs/soak.md its method."""
+"""The soak behind scripts/soak. `run.py` has its stages, and docs/internals/soak.md its method."""
