@@ -32,6 +32,22 @@ static int read_only(char **args) {
     return mount(NULL, args[0], NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID, NULL);
 }
 
+/* graft ro|rw SOURCE ROOT TARGET shows SOURCE at TARGET in ROOT, as the launcher's step does.
+ *
+ * gVisor has no openat2, so this enters ROOT for a moment, where a symlink leads where it would in the room. */
+static int graft(char **args) {
+    char link[32], resolved[PATH_MAX];
+    struct stat source;
+    int outer = open("/", O_PATH), root = open(args[2], O_PATH);
+    if (outer < 0 || root < 0 || stat(args[1], &source) || chroot(args[2])) return -1;
+    int target = make_missing_path(args[3], S_ISDIR(source.st_mode)) ? -1 : open(args[3], O_PATH);
+    if (target < 0 || fchdir(outer) || chroot(".")) return -1;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", target);
+    if (check_mount_point(root, target, args[3]) || path_of(target, resolved)) return -1;
+    if (mount(args[1], link, NULL, MS_BIND, NULL)) return -1;
+    return (strcmp(args[0], "rw") && read_only((char *[]){resolved})) || close(target) || close(root) || close(outer);
+}
+
 static int make_device(char **args) { return mknod(args[0], S_IFCHR | 0666, makedev(atoi(args[1]), atoi(args[2]))); }
 
 static int make_link(char **args) { return symlink(args[0], args[1]); }
@@ -177,7 +193,8 @@ static const struct step steps[] = {
     {"refuse-user-namespaces", 0, refuse_user_namespaces}, {"allow-open-files", 1, allow_open_files},
     {"netlink", 2, send_netlink}, {"iptables", 1, replace_table},
     {"find-fds", 1, find_fds},   {"place", 2, place_mount},     {"tmpfs", 3, mount_tmpfs},
-    {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
+    {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"graft", 4, graft},
+    {"exec", 1, execute},
     {NULL, 0, NULL},
 };
 

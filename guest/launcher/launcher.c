@@ -73,11 +73,12 @@ static int private_mounts(char **unused) {
     return unshare(CLONE_NEWNS) || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);
 }
 
-/* Only a descriptor from this mount namespace can be bound. Swaps the host's descriptor for one,
- * provided that the path still leads to the same file. */
+/* Swaps the host's descriptor for a detached copy of the mounts at the path, if that still leads to the same file.
+ *
+ * Only mounts of this namespace can be copied. A copy made later would take along our own, if they are under the path. */
 static int reopen(char **args) {
     struct stat wanted, found;
-    int fd = open(args[1], O_PATH);
+    int fd = (int)syscall(SYS_open_tree, AT_FDCWD, args[1], TREE_CLONE | WHOLE_TREE);
     if (fd < 0 || fstat(fd, &found) || fstat(atoi(args[0]), &wanted)) return -1;
     errno = ESTALE;
     if (found.st_dev != wanted.st_dev || found.st_ino != wanted.st_ino) return -1;
@@ -109,8 +110,6 @@ static int bind_and_close(int fd, const char *target) {
     return make_mount_point(fd, target) || mount(source, target, NULL, MS_BIND | MS_REC, NULL) || close(fd);
 }
 
-static int bind_fd(char **args) { return bind_and_close(atoi(args[0]), args[1]); }
-
 /* bind-beneath FOLDER PATH TARGET is for a folder that rooms write to, so it follows no symlink in PATH. */
 static int bind_beneath(char **args) {
     struct open_how how = {.flags = O_PATH, .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS};
@@ -119,7 +118,7 @@ static int bind_beneath(char **args) {
     return fd < 0 || close(folder) || bind_and_close(fd, args[2]);
 }
 
-/* Like bind, for a detached mount that the host prepared. */
+/* attach FD TARGET is for a detached mount, from reopen or from the host. */
 static int attach(char **args) {
     int fd = atoi(args[0]);
     return make_mount_point(fd, args[1]) || syscall(SYS_move_mount, fd, "", AT_FDCWD, args[1], MOVE_FROM_FD) || close(fd);
@@ -175,7 +174,7 @@ static const struct step steps[] = {
     {"enter-pids", 1, enter_pids}, {"private-mounts", 0, private_mounts}, {"reopen", 2, reopen},
     {"drop-groups", 0, drop_groups}, {"become-root", 0, become_root}, {"mount", 3, mount_new},
     {"enter-network", 1, enter_network}, {"netlink", 2, send_netlink},
-    {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
+    {"mkdir", 3, make_folder},   {"attach", 2, attach},
     {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
     {"new-user", 0, new_user},   {"new-network", 1, new_network}, {"devices", 2, make_devices},
     {"limit-processes", 1, limit_processes}, {"new-bare-network", 0, new_bare_network}, {"wait", 0, wait_for_host},

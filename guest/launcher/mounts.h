@@ -32,6 +32,24 @@ static bool is_reserved(const char *path) {
     return *path != '/';
 }
 
+static int path_of(int fd, char path[PATH_MAX]) {
+    char link[32];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t size = readlink(link, path, PATH_MAX - 1);
+    if (size >= 0) path[size] = 0;
+    return size < 0;
+}
+
+/* Fails if a symlink led `target` to a reserved folder of `root`. `point` is what it led to. */
+static int check_mount_point(int root, int point, const char *target) {
+    char above[PATH_MAX], whole[PATH_MAX];
+    if (path_of(root, above) || path_of(point, whole)) return -1;
+    size_t size = strlen(above);
+    errno = EINVAL;
+    if (strncmp(whole, above, size) || whole[size] != '/') return -1;
+    return strcmp(whole + size, target) && is_reserved(whole + size);
+}
+
 static int own_fds = -1;
 
 /* find-fds PATH opens this process's folder of descriptors, which a room's /proc may not show. */

@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <sys/syscall.h>
 
+#include "mounts.h"
 #include "steps.h"
 
 /* The kernel's header for these clashes with the C library's sys/mount.h. */
@@ -50,6 +51,7 @@ static int graft(char **args) {
     if (syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH | WHOLE_TREE, &flags, sizeof flags)) return -1;
     int root = open(args[2], O_PATH | O_DIRECTORY);
     int target = root < 0 ? -1 : open_mount_point(root, args[3], S_ISDIR(source.st_mode));
-    if (target < 0 || syscall(SYS_move_mount, tree, "", target, "", MOVE_FROM_FD | MOVE_TO_FD)) return -1;
+    if (target < 0 || check_mount_point(root, target, args[3])) return -1;
+    if (syscall(SYS_move_mount, tree, "", target, "", MOVE_FROM_FD | MOVE_TO_FD)) return -1;
     return close(target) || close(root) || close(tree);
 }

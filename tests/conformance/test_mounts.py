@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 
 import pytest
 from support import git, must
@@ -56,6 +57,26 @@ def test_a_mount_through_a_symlink_of_another_is_refused(data, tmp_path):
     (data / "link").symlink_to(tmp_path)
     with pytest.raises(sandroom.InvalidRequestError, match="symlink"):
         Room(mounts=[Mount(data, "/data"), Mount(data / "dir", "/data/link/x")])
+
+
+def test_a_mount_follows_the_symlinks_of_the_default_root(data):
+    with Room(mounts=[Mount(data, "/var/run/a/b"), Mount(data / "keep", "/var/lock/c")]) as room:
+        assert room.exec("cat /run/a/b/keep /run/lock/c").stdout == "k\nk\n"
+        assert room.exec("grep -cE ' /run/(a/b|lock/c) ro' /proc/self/mountinfo").stdout == "2\n"
+
+
+@pytest.mark.parametrize("target", ["/usr/missing", "/etc/passwd"])
+def test_a_mount_that_fails_is_named(data, target):
+    with pytest.raises(sandroom.InvalidRequestError, match=f"data cannot be mounted at {target}: "):
+        Room(mounts=[Mount(data, "/data"), Mount(data, target)])
+
+
+@pytest.mark.backends("container")
+def test_a_mount_of_tmp_shows_the_hosts_and_not_the_launchers():
+    """The launcher has its own /tmp, with every source in it, and each of them writable."""
+    mounts = [Mount("/tmp", "/host/tmp")]
+    with tempfile.NamedTemporaryFile(dir="/tmp") as canary, Room(mounts=mounts) as room:
+        assert room.exec(["test", "-e", f"/host{canary.name}"]).ok
 
 
 EDITS = r"""set -e; cd /data; echo 3 >> edit; rm gone; touch keep; chmod +x edit

@@ -402,6 +402,23 @@ def test_a_snapshots_symlink_cannot_steer_a_mount(room, tmp_path):
         Room(snapshot=room.snapshot(), mounts=[Mount(tmp_path, "/workspace/in/here")])
 
 
+@pytest.mark.backends("container", "gvisor")
+def test_a_snapshots_symlink_cannot_part_a_mount_from_one_inside_it(room, tmp_path):
+    room.exec("ln -s /tmp in")
+    (tmp_path / "inner").mkdir()
+    mounts = [Mount(tmp_path, "/workspace/in"), Mount(tmp_path, "/workspace/in/inner")]
+    with pytest.raises(sandroom.InvalidRequestError, match="/workspace/in is a symlink"):
+        Room(snapshot=room.snapshot(), files_only=True, mounts=mounts)
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_snapshots_symlink_cannot_put_a_mount_on_sandrooms_files(room, tmp_path, needs_root_user):
+    """The way there leads through /var/run, which is a symlink of the default root."""
+    assert room.exec("ln -s /.sandroom/python /run/in", user="root").ok
+    with pytest.raises(sandroom.InvalidRequestError, match=r"mounted at (/var)?/run/in"):
+        Room(snapshot=room.snapshot(), files_only=True, mounts=[Mount(tmp_path, "/var/run/in")])
+
+
 @pytest.mark.backends("container", "remote")
 def test_a_huge_sparse_file_stays_sparse(tmp_path):
     look = "stat -c %s big; tail -c +4294967297 big | head -c 3; du -k big"

@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from sandroom import Mount, Room
 from sandroom.linux.programs import guest_file
 
@@ -40,3 +42,13 @@ def test_a_symlink_in_the_root_leads_no_mount_point_out_of_it(tmp_path):
     subprocess.run(["unshare", "-Ur", guest_file("launcher"), *steps], check=True)
     assert not any(outside.iterdir())
     assert (inside / "new/point").is_dir() and (root / "outside/new/point").is_dir()
+
+
+@pytest.mark.parametrize("reserved", ["/", "/.sandroom", "/dev/shm", "/proc", "/sys"])
+def test_a_symlink_leads_no_mount_to_a_reserved_folder(tmp_path, reserved):
+    """The host looks for such a symlink first, but another room can make one after that."""
+    (tmp_path / reserved[1:]).mkdir(parents=True, exist_ok=True)
+    (tmp_path / "link").symlink_to(reserved)
+    steps = ["private-mounts", "graft", "ro", tmp_path, tmp_path, "/link"]
+    done = subprocess.run(["unshare", "-Ur", guest_file("launcher"), *steps], capture_output=True)
+    assert done.stderr.endswith(b" /link: Invalid argument\n")

@@ -8,6 +8,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.record import RoomRecord
 from sandroom.walls import catalog
+from sandroom.walls.mount_errors import MOUNT_REMEDY
 from sandroom.walls.options import RuntimeOptions, Steps, placing_steps, targets
 
 
@@ -49,11 +50,7 @@ async def _change_mounts(room: LinuxRoom, steps: Steps) -> None:
         step, _, cause = str(error).rpartition(": ")
         target = step.partition(": place ")[2].partition(" ")[2]
         what = f"Nothing can be mounted at {target}" if target else f"A mount failed ({step})"
-        raise InvalidRequestError(
-            printable(f"{what}: {cause}."),
-            "A file cannot cover a folder, nor a folder a file. A read-only mount must have the "
-            "mount points that are inside it. No symlink may lead to /proc, /dev or /sys.",
-        ) from None
+        raise InvalidRequestError(printable(f"{what}: {cause}."), MOUNT_REMEDY) from None
 
 
 async def set_up(room: LinuxRoom, options: RuntimeOptions) -> None:

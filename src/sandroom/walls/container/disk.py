@@ -13,7 +13,7 @@ from sandroom.linux.removal import run_as_owner
 from sandroom.storage.disk import Disk
 from sandroom.storage.disks import Disks
 from sandroom.walls.container import plan
-from sandroom.walls.container.sources import check_mount_points, open_source
+from sandroom.walls.container.sources import check_mount_points, mount_points, open_source
 from sandroom.walls.driver import LaunchConfig
 
 
@@ -40,7 +40,7 @@ async def make_safe_to_reuse(disk: Disk, host: plan.Host, config: LaunchConfig) 
         raise StoreError(f"The disk in {disk.folder} cannot be reused: {done.stderr[:300]!r}.")
     uppers = {"/": "upper", "/usr": "upper-usr"}
     uppers |= {m.target: f"upper{i}" for i, m in enumerate(config.mounts) if m.copy_on_write}
-    points = host.mount_points(config)
+    points = mount_points(host.root, config)
     for target, upper in uppers.items():
         inside = [p for p in map(PurePosixPath, points) if PurePosixPath(target) in p.parents]
         check_mount_points([Path(disk.files, upper)], [f"/{p.relative_to(target)}" for p in inside])

@@ -34,7 +34,13 @@ from sandroom.walls.container.instance import ContainerInstance, discard
 from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.container.jail_plan import command_line as jail_command_line
 from sandroom.walls.container.launch import Container
-from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source, open_usr
+from sandroom.walls.container.sources import (
+    MountOpener,
+    check_mount_points,
+    mount_points,
+    open_source,
+    open_usr,
+)
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
 from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs_pinning
@@ -315,7 +321,7 @@ class ContainerDriver:
         parent = self.tenant_cgroups.get(tenant) if tenant else self._parent
         cgroup = cgroups.Cgroup(parent.locations, str(next(self._numbers)))
         container = disk = ports = volumes = None
-        held, layers = ExitStack(), plan.layers(config)
+        held, layers, mounts = ExitStack(), plan.layers(config), config.mounts
         limits = jail.limits(config) if jail else config
         watched_memory = None if "memory" in cgroup.locations else limits.memory
         watched_cpus = (
@@ -343,9 +349,9 @@ class ContainerDriver:
                 self._watcher.start()  # it gets ready while the container does
             for layer in layers:
                 hold_folder(layer, held)
-            # In a jail, mounts are put in place by the room's own kernel.
-            points = self.host.mount_points(replace(config, mounts=()) if jail else config)
-            check_mount_points(config.trees, points)
+            if config.trees:
+                points = mount_points(self.host.root, config, in_jail=bool(jail))
+                check_mount_points(config.trees, points)
             paths = self.host.paths(config) + ([self.host.root.folder, *jail.paths] if jail else [])
             is_runsc = bool(jail and jail.makes_namespaces)
             cores = jail.cores if jail else self.host.cores_of(config)
@@ -361,7 +367,7 @@ class ContainerDriver:
                     self._user_namespace,
                     seccomp.fileno(),
                     {path: open_source(path, opened) for path in dict.fromkeys(paths)},
-                    [self._mounts.open(m, config, opened, is_runsc) for m in config.mounts],
+                    [self._mounts.open(m, config, opened, is_runsc) for m in mounts],
                     cgroup.join_files,
                     [p for p in layers if config.system_layer and (p / "usr").is_dir()],
                     under.instance.container.pidfd if under else None,
@@ -388,7 +394,7 @@ class ContainerDriver:
 
                 ports = Ports(interfaces, self.host.launcher, self._user_namespace)
                 await ports.reserve()  # while the container starts
-            await container.wait_for_hello()
+            await container.wait_for_hello(mounts)
             if ports:
                 await ports.connect(container.pidfd, has_own_stack=is_runsc)
             watch = None

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from sandroom.api.errors import WallUnavailableError
 from sandroom.api.settings import printable
+from sandroom.api.specs import Mount
 from sandroom.linux.libc import pidfd_open, pidfd_send_signal
 from sandroom.linux.sockets import ready
 from sandroom.protocol import frames
@@ -97,7 +98,7 @@ class Container:
         finally:
             theirs.close()
 
-    async def wait_for_hello(self) -> None:
+    async def wait_for_hello(self, mounts: Sequence[Mount]) -> None:
         """Waits for roomd's first frame, and raises with bubblewrap's error if none comes."""
         assert self._process.stderr
         with self._process.stderr as errors:
@@ -112,7 +113,9 @@ class Container:
             os.set_blocking(errors.fileno(), False)
             cause = printable((errors.read(4096) or b"no answer").decode(errors="replace").strip())
         from sandroom.linux.host.restrictions import namespace_remedy
+        from sandroom.walls.mount_errors import raise_for_mount
 
+        raise_for_mount(cause, mounts)
         raise WallUnavailableError(f"The container did not start: {cause}", namespace_remedy(cause))
 
     def kill(self) -> None:

@@ -110,13 +110,6 @@ class Host(Struct, frozen=True, dict=True):
     def lowest(self, config: LaunchConfig) -> Path:
         return self.bare_root if config.own_system else self.root.folder
 
-    def mount_points(self, config: LaunchConfig) -> list[str]:
-        """Lists the mount points that a symlink in an image or snapshot could redirect."""
-        points = ["/sys", *(mount.target for mount in config.mounts)]
-        if config.own_system:
-            return points
-        return [*points, *self.root.system_folders, *map(str, self.root.python.parts)]
-
 
 class Source(Struct, frozen=True):
     """An open file or folder of the host. With no path, it is a detached mount."""
@@ -322,17 +315,18 @@ def launcher_steps(
     if handles.template is not None:
         steps += ["enter-pids", handles.template]
     steps += ["private-mounts"]
-    if handles.template is not None:  # bubblewrap looks its child up by process id
-        steps += ["mount", "proc", "/proc", ""]
     # Sources are reopened as the caller, since the room's ids may not reach a private folder.
+    # That comes before any mount of ours, which a source such as /tmp would show to the room.
     for source in sources:
         if source.path:
             steps += ["reopen", source.fd, source.path]
+    if handles.template is not None:  # bubblewrap looks its child up by process id
+        steps += ["mount", "proc", "/proc", ""]
     if host.ids.has_range:
         steps += ["become-root"] if keeps_groups else ["drop-groups", "become-root"]
     steps += ["mount", "tmpfs", DISK, _tmpfs_options(config)]
     for source in sources:
-        steps += ["bind" if source.path else "attach", source.fd, staged(source)]
+        steps += ["attach", source.fd, staged(source)]
     for path, mode, owner in disk_folders(host, config, template):
         if path == "shm":
             steps += ["mkdir", f"{DISK}/shm", mode, owner]

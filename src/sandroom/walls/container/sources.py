@@ -4,18 +4,19 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
 from sandroom.api.errors import InvalidRequestError, UnsupportedError, host_file_error
 from sandroom.api.specs import Mount
+from sandroom.images.host_root import HostRoot
 from sandroom.linux import idmap
 from sandroom.linux.ids import RANGE_SIZE, USER_ID, IdMap, Ids, open_user_namespace
 from sandroom.walls.container.plan import Source
 from sandroom.walls.driver import LaunchConfig
 
-_SYSTEM_LINKS = ("/bin", "/sbin", "/lib")
+_MAX_SYMLINKS = 40  # in one path, as in the kernel
 
 
 def open_source(path: str | Path, opened: ExitStack) -> Source:
@@ -129,24 +130,52 @@ class MountOpener:
             os.close(self._owner_maps.popitem()[1])
 
 
-def check_mount_points(trees: Sequence[Path], points: Sequence[str]) -> None:
+def _prefixes(path: str) -> Iterator[str]:
+    return (path[: name.end()] for name in re.finditer("[^/]+", path))
+
+
+def _spellings(root: HostRoot, point: str) -> Iterator[str]:
+    """Yields a path, and what it becomes at each symlink of the default root, such as /var/run."""
+    for _ in range(_MAX_SYMLINKS):
+        yield point
+        top = "" if next(_prefixes(point), "") in root.system_folders else root.folder
+        if not (link := next((p for p in _prefixes(point) if os.path.islink(f"{top}{p}")), "")):
+            return
+        led_to = os.path.join(os.path.dirname(link), os.readlink(f"{top}{link}"))
+        point = os.path.normpath(led_to + point.removeprefix(link))
+
+
+def mount_points(root: HostRoot, config: LaunchConfig, *, in_jail: bool = False) -> set[str]:
+    """Lists the mount points that no symlink in an image or snapshot may redirect.
+
+    A room's own kernel follows such a symlink for the room's mounts, unless one is inside another.
+    The inner one may hide or protect a path, and the symlink could send it somewhere else.
+    """
+    targets = {mount.target for mount in config.mounts}
+    if in_jail and all(targets.isdisjoint(_prefixes(os.path.dirname(t))) for t in targets):
+        targets.clear()
+    if config.own_system:
+        return {"/sys", *targets}
+    points = ["/sys", *targets, *root.system_folders, *map(str, root.python.parts)]
+    return {spelling for point in points for spelling in _spellings(root, point)}
+
+
+def check_mount_points(trees: Sequence[Path], points: Iterable[str]) -> None:
     """Refuses a mount point that passes through a symlink in an image or snapshot.
 
     The mount could end up anywhere in the room, even over Sandroom's own files.
     """
-    # The host's /lib and the like lead into /usr in a room as well.
-    paths = {*points, *(os.path.realpath(p) for p in points if p.startswith(_SYSTEM_LINKS))}
-    for tree, point in itertools.product(trees, paths):
-        for end in (match.end() for match in re.finditer("[^/]+", point)):
+    for tree, point in itertools.product(trees, sorted(points)):
+        for prefix in _prefixes(point):
             try:
-                is_safe = not stat.S_ISLNK(os.lstat(f"{tree}{point[:end]}").st_mode)
+                is_safe = not stat.S_ISLNK(os.lstat(f"{tree}{prefix}").st_mode)
             except (FileNotFoundError, NotADirectoryError):
                 break
             except PermissionError:
                 is_safe = False
             if not is_safe:
                 raise InvalidRequestError(
-                    f"Nothing can be mounted at {point}: in the image or snapshot, {point[:end]} "
+                    f"Nothing can be mounted at {point}: in the image or snapshot, {prefix} "
                     "is a symlink, or in a private folder.",
                     "Mount it somewhere else.",
                 )

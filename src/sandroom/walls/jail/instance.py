@@ -38,6 +38,7 @@ from sandroom.walls.driver import HeldMemory, LaunchConfig, MemoryKills, Resourc
 from sandroom.walls.jail import addresses, uppers
 from sandroom.walls.jail.monitor import Monitor, Run, ScratchFolder
 from sandroom.walls.jail.steps import LOWER
+from sandroom.walls.mount_errors import raise_for_mount
 
 T = TypeVar("T")
 _TIMEOUT = 600
@@ -146,7 +147,8 @@ class GuestInstance:
                     await asyncio.wait_for(
                         self._run.program.stream.until(), 1
                     )  # for its error text
-            raise WallUnavailableError(f"The room did not start: {self._explain_end()}.") from None
+            raise_for_mount(cause := self._explain_end(), self.config.mounts)
+            raise WallUnavailableError(f"The room did not start: {cause}.") from None
 
     def expect_activity(self) -> None:
         """Does nothing, since roomd watches the room's memory itself."""

@@ -112,10 +112,8 @@ def files(
             merged = f"/disk/merged{index}"
             bind = ["mkdir", merged, 755, 0, *_overlay(source, str(index), merged, overlay)]
             source = merged
-        bind += ["bind", source, f"/new{mount.target}"]
-        if not (mount.writable or mount.copy_on_write):
-            bind += ["read-only", f"/new{mount.target}"]
-        binds.append((mount.target, bind))
+        mode = "rw" if mount.writable or mount.copy_on_write else "ro"
+        binds.append((mount.target, [*bind, "graft", mode, source, "/new", mount.target]))
     return steps + plan.bind_arguments(binds) + _staging(host, config, share)
 
 
