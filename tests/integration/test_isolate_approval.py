@@ -26,6 +26,7 @@ from sandroom import (
     StoreError,
     call_key,
 )
+from sandroom.api import retries
 from sandroom.walls.isolate import approvals
 
 pytestmark = pytest.mark.family("isolate")
@@ -349,6 +350,47 @@ def test_a_cancelled_function_runs_again_only_if_it_is_idempotent(idempotent):
     assert "outcome is unknown" in outcome(isolate, "await host.f()")
     assert ("not run again" in outcome(isolate, "await host.f()")) != idempotent
     assert keys == [keys[0]] * (1 + idempotent)
+
+
+def test_no_unknown_call_is_forgotten_to_make_space(monkeypatch):
+    monkeypatch.setattr(retries, "MAX_UNKNOWN", 300)
+    orders = []
+
+    def refund(order):
+        orders.append(order)
+        return asyncio.Event().wait()
+
+    isolate = Isolate(functions={"f": Function(refund, timeout=0.001, inline=True)})
+    isolate.run("for (let n = 0; n < 310; n++) try { await host.f(n) } catch {}")
+    assert "not run again" in outcome(isolate, "await host.f(0)")
+    assert "Too many host calls have an unknown" in outcome(isolate, "await host.f(309)")
+    assert orders == list(range(300))
+
+
+def test_under_node_no_unknown_call_is_forgotten_to_make_space():
+    printed = run_node("""
+        import { Isolate } from "sandroom";
+        const running = [];
+        const refund = () => new Promise((...ends) => running.push(ends));
+        const functions = { f: { function: refund, timeout: 0.001 } };
+        const isolate = await Isolate.create({ functions });
+        const call = async (order) => {
+          const { error } = await isolate.run(`await host.f(${order})`);
+          console.log(running.length, error.message);
+        };
+        await isolate.run("for (let n = 0; n < 260; n++) try { await host.f(n) } catch {}");
+        await call(0);
+        await call(259);
+        for (const [, fail] of running) await fail(new Error());
+        await call(259);
+        await call(0);
+    """)
+    assert printed.splitlines() == [
+        f"256 {retries.overdue('f')}",
+        f"256 {retries.TOO_MANY_UNKNOWN}",
+        f"257 {retries.overdue('f')}",
+        f"257 {retries.not_repeated('f')}",
+    ]
 
 
 def test_a_retry_under_node():

@@ -5,7 +5,7 @@ import { callWithKey } from "../call_key.js";
 import { FunctionError } from "../errors.js";
 import { hasSpace, HeldCall, randomBytes, TOO_DEEP, TOO_MANY } from "./approvals.js";
 import { malformed, now } from "./machine.js";
-import { notRepeated, onRetry, overdue } from "./retries.js";
+import { notRepeated, onRetry, overdue, TOO_MANY_UNKNOWN } from "./retries.js";
 import { encode } from "./values.js";
 
 const MAX_PENDING = 1024;
@@ -82,6 +82,7 @@ export class Calls {
       const call = { name, request, expiry: now() + granted.timeout, attempt: earlier };
       return this.#reply(id, call, granted.approval);
     }
+    if (this.#usage.unknown.isFull()) return ["error", TOO_MANY_UNKNOWN];
     if (granted.approval) return this.#hold(id, name, request);
     return this.#run(id, name, values, request, earlier?.key);
   }

@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from sandroom.api.audit import Settle
 
 RETRY_SECONDS = 600  # after this, the same arguments make a new call
-_REMEMBERED = 256
+MAX_UNKNOWN = 10_000
+MAX_AWAITED = 256  # of those, the ones that may hold a result, which can be large
+TOO_MANY_UNKNOWN = (
+    "Too many host calls have an unknown outcome, so no other is started. Each counts for ten "
+    "minutes, or until a retry gets its result."
+)
+_NO_RESULT: Future[Any] = Future()
+_NO_RESULT.cancel()
 
 
 def overdue(name: str) -> str:
@@ -35,38 +42,65 @@ class UnknownCall(NamedTuple):
     runs_once: bool  # it passed its deadline or was approved. If not, only its cell was stopped.
     is_failure: Callable[[Any], object] = lambda result: False
 
-    def on_retry(self, granted: Function) -> Literal["run", "wait", "refuse"]:
-        """Says whether a retry runs under the same key, gets this call's result, or fails.
+    def is_awaited(self) -> bool:
+        """Whether it is still running, or has a result that a retry would get.
 
         A late failure settles nothing, since it is usually the function's own timeout.
         """
         future = self.future
-        if granted.idempotent or (future.done() and not self.runs_once):
-            return "run"
         if not future.done():
-            return "wait"
+            return True
         has_failed = future.cancelled() or future.exception() or self.is_failure(future.result())
-        return "refuse" if has_failed else "wait"
+        return self.runs_once and not has_failed
+
+    def on_retry(self, granted: Function) -> Literal["run", "wait", "refuse"]:
+        """Says whether a retry runs under the same key, gets this call's result, or fails."""
+        if granted.idempotent:
+            return "run"
+        if self.is_awaited():
+            return "wait"
+        return "refuse" if self.runs_once else "run"
 
 
 class UnknownCalls:
-    """One room's or isolate's, by request. That holds the function's name and the arguments."""
+    """One room's or isolate's, by request. That holds the function's name and the arguments.
+
+    None is forgotten early. The caller bounds them by starting no call while `is_full`.
+    """
 
     def __init__(self) -> None:
         self._calls: dict[bytes, tuple[float, UnknownCall]] = {}  # oldest first
+        self._awaited: set[bytes] = set()  # those that still have their own future
+
+    def _forget(self, digest: bytes) -> None:
+        self._calls.pop(digest, None)
+        self._awaited.discard(digest)
+
+    def _expire(self) -> None:
+        while self._calls and next(iter(self._calls.values()))[0] < time.monotonic():
+            self._forget(next(iter(self._calls)))
 
     def add(self, request: bytes, call: UnknownCall) -> None:
-        self.remove(request)
-        self._calls[hashlib.sha256(request).digest()] = time.monotonic() + RETRY_SECONDS, call
-        if len(self._calls) > _REMEMBERED:
-            del self._calls[next(iter(self._calls))]
+        self._forget(digest := hashlib.sha256(request).digest())
+        self._calls[digest] = time.monotonic() + RETRY_SECONDS, call
+        self._awaited.add(digest)
 
     def find(self, request: bytes) -> UnknownCall | None:
-        while self._calls and next(iter(self._calls.values()))[0] < time.monotonic():
-            del self._calls[next(iter(self._calls))]
+        self._expire()
         found = self._calls and self._calls.get(hashlib.sha256(request).digest())
         return found[1] if found else None
 
     def remove(self, request: bytes) -> None:
         if self._calls:
-            self._calls.pop(hashlib.sha256(request).digest(), None)
+            self._forget(hashlib.sha256(request).digest())
+
+    def is_full(self) -> bool:
+        """First makes space, by dropping the results and errors that no retry would get."""
+        self._expire()
+        if len(self._awaited) >= MAX_AWAITED:
+            for digest in list(self._awaited):
+                expiry, call = self._calls[digest]
+                if not call.is_awaited():
+                    self._calls[digest] = expiry, call._replace(future=_NO_RESULT)
+                    self._awaited.remove(digest)
+        return len(self._awaited) >= MAX_AWAITED or len(self._calls) >= MAX_UNKNOWN

@@ -26,7 +26,7 @@ from sandroom.api.calls import (
 )
 from sandroom.api.errors import StoreError
 from sandroom.api.results import Outcome, PendingCall
-from sandroom.api.retries import UnknownCall, not_repeated, overdue
+from sandroom.api.retries import TOO_MANY_UNKNOWN, UnknownCall, not_repeated, overdue
 from sandroom.api.specs import Function
 from sandroom.api.threads import start_thread
 from sandroom.linux.sockets import AsyncSocket, Server, ready
@@ -164,6 +164,8 @@ class FunctionDoor:
                 return await self._refuse(call.name, not_repeated(call.name))
             case "wait" if earlier:
                 return (await self._result(request, earlier, granted.timeout)).reply
+        if self._unknown.is_full():
+            return await self._refuse(call.name, TOO_MANY_UNKNOWN)
         if granted.approval:
             return await self._once_approved(request, granted)
         return await self._run(request, earlier.key if earlier else new_key())

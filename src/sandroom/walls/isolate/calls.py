@@ -23,7 +23,7 @@ from sandroom.api.calls import (
     refusal,
 )
 from sandroom.api.errors import FunctionError
-from sandroom.api.retries import UnknownCall, UnknownCalls, not_repeated, overdue
+from sandroom.api.retries import TOO_MANY_UNKNOWN, UnknownCall, UnknownCalls, not_repeated, overdue
 from sandroom.api.threads import start_thread
 from sandroom.walls.isolate import values
 from sandroom.walls.isolate.grants import Grants
@@ -142,6 +142,8 @@ class Calls:
             case "wait" if earlier:
                 earlier.future.add_done_callback(self.wake)
                 return self._await(number, name, request, earlier, as_promise=granted.approval)
+        if self._usage.unknown.is_full():
+            return self._refuse(name, TOO_MANY_UNKNOWN)
         if granted.approval:
             return self._hold(number, name, arguments, request)
         return self._run(number, name, arguments, request, earlier.key if earlier else new_key())
