@@ -17,8 +17,17 @@
 
 struct overrides {
     int uid, gid, mode; /* -1 keeps the entry's own */
-    int updates_folders;
+    enum { KEEP, UPDATE, EXACT } folders;
 };
+
+/* A folder whose mode and time are set last, since filling it needs the one and changes the other. */
+struct unfinished {
+    struct unfinished *earlier;
+    unsigned bits;
+    struct timespec times[2];
+    char name[];
+};
+static struct unfinished *unfinished;
 
 /* A file with several hard links, and the first name under which it was written. */
 struct linked {
@@ -70,7 +79,7 @@ static int write_entry(const char *path, const struct stat *info, int type, stru
     }
     long long size = S_ISREG(info->st_mode) && !*target ? info->st_size : 0;
     printf("%u %lld %lld %u %u", info->st_mode, size, (long long)info->st_mtime, info->st_uid, info->st_gid);
-    printf("%c%s%c%s%c", 0, name, 0, target, 0);
+    printf(" %ld%c%s%c%s%c", info->st_mtim.tv_nsec, 0, name, 0, target, 0);
     if (!size) return 0;
     FILE *file = fopen(path, "r");
     if (!file) return errno;
@@ -116,12 +125,15 @@ static int extract_entry(const char *numbers, char *name, const char *target, co
     struct stat existing;
     unsigned mode;
     long long size, seconds;
+    long nanoseconds = 0;
     int uid, gid, error;
-    if (sscanf(numbers, "%u %lld %lld %d %d", &mode, &size, &seconds, &uid, &gid) != 5 || !*name) return EINVAL;
+    int count = sscanf(numbers, "%u %lld %lld %d %d %ld", &mode, &size, &seconds, &uid, &gid, &nanoseconds);
+    if (count < 5 || !*name) return EINVAL;
     if (overrides->uid >= 0) uid = overrides->uid;
     if (overrides->gid >= 0) gid = overrides->gid;
     bool has_folder = S_ISDIR(mode) && !stat(name, &existing) && S_ISDIR(existing.st_mode);
-    if (has_folder && !(overrides->updates_folders && is_subfolder(name))) return 0;
+    bool updates_top = overrides->folders == EXACT && !strcmp(name, ".");
+    if (has_folder && !updates_top && !(overrides->folders != KEEP && is_subfolder(name))) return 0;
     if (!has_folder && unlink(name) && errno != ENOENT) return errno;
     if ((error = make_folders(name, uid, gid))) return error;
     if (S_ISREG(mode) && *target) return link(target, name) ? errno : 0;
@@ -134,11 +146,25 @@ static int extract_entry(const char *numbers, char *name, const char *target, co
     if (error) return error;
 
     unsigned bits = overrides->mode < 0 ? mode & 07777 : (unsigned)overrides->mode;
+    struct timespec time = {.tv_sec = seconds, .tv_nsec = nanoseconds}, times[2] = {time, time};
+    if (S_ISDIR(mode) && overrides->folders == EXACT) {
+        struct unfinished *folder = malloc(sizeof *folder + strlen(name) + 1);
+        if (!folder) return ENOMEM;
+        *folder = (struct unfinished){unfinished, bits, {time, time}};
+        strcpy(folder->name, name);
+        unfinished = folder;
+    }
     if (S_ISDIR(mode) && getuid()) bits |= S_IRWXU; /* only root could go on to fill it */
-    struct timespec times[2] = {{.tv_sec = seconds}, {.tv_sec = seconds}};
     /* The owner goes first, since changing it clears set-id bits. */
     if (lchown(name, (uid_t)uid, (gid_t)gid) || (!S_ISLNK(mode) && chmod(name, bits))) return errno;
     return utimensat(AT_FDCWD, name, times, AT_SYMLINK_NOFOLLOW) ? errno : 0;
+}
+
+/* The latest goes first, so a folder is closed only after those inside it. */
+static int finish_folders(void) {
+    for (const struct unfinished *folder = unfinished; folder; folder = folder->earlier)
+        if (utimensat(AT_FDCWD, folder->name, folder->times, 0) || chmod(folder->name, folder->bits)) return errno;
+    return 0;
 }
 
 int extract_archive(char *folder, const char *overrides_text) {
@@ -146,14 +172,14 @@ int extract_archive(char *folder, const char *overrides_text) {
     size_t sizes[3] = {0};
     struct overrides overrides = {0};
     int error;
-    int count = sscanf(overrides_text, "%d %d %d %d", &overrides.uid, &overrides.gid, &overrides.mode,
-                       &overrides.updates_folders);
+    int count = sscanf(overrides_text, "%d %d %d %u", &overrides.uid, &overrides.gid, &overrides.mode,
+                       &overrides.folders);
     if (count < 3) return EINVAL;
     if ((error = make_folders(folder, overrides.uid, overrides.gid))) return error;
     if (chdir(folder)) return errno;
     for (;;) {
         for (int i = 0; i < 3; i++)
-            if (getdelim(&fields[i], &sizes[i], 0, stdin) < 0) return i || !feof(stdin) ? EIO : 0;
+            if (getdelim(&fields[i], &sizes[i], 0, stdin) < 0) return i || !feof(stdin) ? EIO : finish_folders();
         if ((error = extract_entry(fields[0], fields[1], fields[2], &overrides))) {
             fputs(fields[1], stdout);
             fflush(stdout);

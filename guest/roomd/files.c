@@ -78,6 +78,16 @@ int remove_tree(const char *path) {
     return result(nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS));
 }
 
+static int make_writable(const char *path, const struct stat *info, int type, struct FTW *walk) {
+    (void)type, (void)walk;
+    return S_ISDIR(info->st_mode) && ~info->st_mode & S_IRWXU ? chmod(path, info->st_mode | S_IRWXU) : 0;
+}
+
+/* Removes read-only folders too, such as those of Go's module cache, which otherwise only root can. */
+static int purge_tree(const char *path) {
+    return getuid() && nftw(path, make_writable, PATH_MAX / 2, FTW_PHYS) ? errno : remove_tree(path);
+}
+
 static int write_one(char *path, const char *flags, const char *mode, char **more) {
     struct attributes attributes = {more[0], more[0] ? more[1] : NULL};
     return write_file(path, atoi(flags), *mode ? atoi(mode) : -1, attributes.lines ? &attributes : NULL);
@@ -99,6 +109,7 @@ static int dispatch(const char *name, char *path, char *first, char *second, cha
     if (!strcmp(name, "link")) return *second == '1' ? replace_with_link(path, first) : result(symlink(first, path));
     if (!strcmp(name, "dump")) return write_archive(path, first, *second == '1');
     if (!strcmp(name, "fill")) return extract_archive(path, first);
+    if (!strcmp(name, "purge")) return purge_tree(path);
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
     if (!strcmp(name, "store-layer")) return store_layer(path, first, *second == '1');
     if (!strcmp(name, "watch")) return watch(path, flag, *second == '1');

@@ -81,8 +81,9 @@ async def _copy_mount_changes(parent: OpenRoom, fork: OpenRoom) -> None:
     if not any(mount.copy_on_write for mount in fork.room.spec.mounts):
         return
     assert isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom)
+    fork.room.started_ns = parent.room.started_ns  # before its tracker is made, which reads that
     parent.room.hold()
     try:
-        await parent.changes.copy_to(fork.room)
+        await parent.changes.copy_to(fork.changes)
     finally:
         parent.room.release()

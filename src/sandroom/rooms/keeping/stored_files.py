@@ -335,7 +335,7 @@ class StoredFiles:
             opened.processes.continue_outputs(state.outputs)
             return
         opened.contexts.start_afresh(state.contexts)
-        if any(mount.changes for mount in mounts.values()):
+        if any(mount.changes or mount.written for mount in mounts.values()):
             with self._folder.changes.open("rb", buffering=0) as file:
                 await opened.changes.repeat(mounts, ContentFile(file))
 

@@ -4,7 +4,6 @@ roomd writes them, inside the room, so an image needs no tools and its symlinks 
 guest/roomd/archive.h describes the stream.
 """
 
-import asyncio
 import errno
 import fnmatch
 import posixpath
@@ -16,11 +15,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO
 
-from sandroom.api.capture import Capture
 from sandroom.api.errors import ImageError, file_error
 from sandroom.api.images import AnyCopy, Contents, CopyFrom, CopyTarget, absolute
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.rooms.features import commands
+from sandroom.rooms.features.archives import Folders, extract
 from sandroom.rooms.features.files import parse_listing
 from sandroom.rooms.features.watchdog import Watchdog
 from sandroom.rooms.snapshots.images import open_image
@@ -105,13 +104,6 @@ def pieces_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_CHUNK), b"")
 
 
-def _gather(pieces: Iterator[bytes]) -> bytes:
-    gathered = bytearray()
-    while len(gathered) < _CHUNK and (piece := next(pieces, None)):
-        gathered += piece
-    return bytes(gathered)
-
-
 async def fill(
     container: BuildContainer,
     folder: str,
@@ -119,33 +111,23 @@ async def fill(
     owner: str | None,
     mode: int | None = None,
     *,
-    updates_folders: bool = False,
+    folders: Folders = Folders.KEEP,
 ) -> None:
     """Has roomd write a stream of entries under `folder`."""
-    room, printed = container.room, Capture(4096)
-    uid, gid = (-1, -1) if room.enforced.root_user else DEFAULT_USER.ids
+    room = container.room
+    ids = None if room.enforced.root_user else DEFAULT_USER.ids
     if owner is not None:
-        uid, gid = await _owner(container, owner)
-    forced = f"{uid} {gid} {-1 if mode is None else mode} {int(updates_folders)}"
-    payload = commands.helper_payload(container.administrator, "fill", f"{folder}/", forced)
-    stream = room.instance.connection.spawn(payload, printed)
-    watchdog = Watchdog(room, stream, room.quota.timeout)
-    try:
-        while not stream.ended and (data := await asyncio.to_thread(_gather, pieces)):
-            await stream.write(data)
-        stream.end_input()
-        await stream.until()
-    finally:
-        watchdog.cancel()
-    path = posixpath.normpath(
-        posixpath.join(folder, printed.kept["stdout"].decode(errors="replace"))
-    )
-    commands.check_helper(stream.exit_code or 0, path)
+        ids = await _owner(container, owner)
+    await extract(room, folder, pieces, folders, timeout=room.quota.timeout, owner=ids, mode=mode)
 
 
 async def _owner(container: BuildContainer, name: str) -> tuple[int, int]:
     is_bare_id = name.isdecimal()  # which stands for the group too, as in Docker
     return (await container.user(f"{name}:{name}" if is_bare_id else name)).ids
+
+
+def _folders(step: CopyTarget) -> Folders:
+    return Folders.UPDATE if step.updates_folders is True else Folders.KEEP
 
 
 def target_path(container: BuildContainer, step: CopyTarget) -> str:
@@ -171,11 +153,11 @@ async def unpack_upload(
     owner: str | None,
     mode: int | None,
     *,
-    updates_folders: bool = False,
+    folders: Folders = Folders.KEEP,
 ) -> None:
     with Uploads(container.job.layers.blob_store).open(container.job.tenant, upload) as file:
         pieces = from_tar(file, name)
-        await fill(container, folder, pieces, owner, mode, updates_folders=updates_folders)
+        await fill(container, folder, pieces, owner, mode, folders=folders)
 
 
 async def _children(container: BuildContainer, folder: str) -> list[str]:
@@ -253,8 +235,8 @@ async def copy_between(
             else:
                 await dump(source, path, only_name or posixpath.basename(path), True, file)
         file.seek(0)
-        pieces, updates = pieces_of(file), step.updates_folders is True
-        await fill(container, folder, pieces, step.owner, step.mode, updates_folders=updates)
+        pieces, folders = pieces_of(file), _folders(step)
+        await fill(container, folder, pieces, step.owner, step.mode, folders=folders)
 
 
 async def _copy_from_image(container: BuildContainer, step: CopyFrom) -> None:
@@ -275,9 +257,8 @@ async def copy_into(container: BuildContainer, step: AnyCopy) -> None:
     if isinstance(step, CopyFrom):
         return await _copy_from_image(container, step)
     folder, name = await _destination(container, step)
-    updates = step.updates_folders is True
     await unpack_upload(
-        container, step.upload, folder, name, step.owner, step.mode, updates_folders=updates
+        container, step.upload, folder, name, step.owner, step.mode, folders=_folders(step)
     )
 
 

@@ -30,6 +30,25 @@ class Entry(Struct, frozen=True, omit_defaults=True):
         return "100755" if self.mode & 0o100 else "100644"
 
 
+class Metadata(Struct, frozen=True, array_like=True):
+    """What a copy of an entry needs as well, though no report shows it."""
+
+    mode: int  # the whole of st_mode
+    seconds: int  # of its mtime
+    uid: int
+    gid: int
+    nanoseconds: int
+    target: bytes  # a symlink's, or the earlier name of a hard link
+
+
+class Written(Struct, frozen=True, array_like=True):
+    """One entry of a mount's upper folder."""
+
+    name: bytes  # "." or "./path"
+    entry: Entry
+    metadata: Metadata
+
+
 class Change(Struct, frozen=True, omit_defaults=True):
     """One path, before and after.
 

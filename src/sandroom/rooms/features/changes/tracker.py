@@ -2,14 +2,15 @@
 
 import asyncio
 import errno
+import os
 import posixpath
+import stat
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sandroom.api.errors import (
     ConflictError,
@@ -29,11 +30,14 @@ from sandroom.rooms.features.changes.entries import (
     Change,
     ContentFile,
     Entry,
+    Metadata,
+    Written,
     in_tree_order,
+    parents,
     same,
 )
 from sandroom.rooms.features.changes.originals import Originals, is_link_out
-from sandroom.rooms.features.changes.replay import replay
+from sandroom.rooms.features.changes.replay import replay, write_again
 from sandroom.rooms.features.changes.upper_folder import TooLarge, UpperFolder
 from sandroom.rooms.linux_room import LinuxRoom
 
@@ -52,13 +56,16 @@ class Captured:
     unread: dict[str, int]  # path: errno
     changes: list[Change] = field(default_factory=list)
     refused_modes: list[str] = field(default_factory=list)
+    metadata: dict[str, Metadata] = field(default_factory=dict)  # as in DumpParser
 
 
 class SavedMount(Struct, frozen=True):
     """What another instance of the room needs to know of a mount."""
 
     applied: dict[str, tuple[int, Entry]]  # as in Originals
-    changes: list[Change] = []  # to make again, unless the room's disk or memory has them
+    # These two are to be made again in this order, unless the room's disk or memory has them.
+    changes: list[Change] = []
+    written: list[Written] = []
 
 
 class _Comparison:
@@ -113,7 +120,7 @@ async def capture(
 ) -> Captured:
     """Copies out at most `budget` bytes. `is_last` is as for UpperFolder."""
     upper = UpperFolder(room, mount, contents, budget, is_last)
-    captured = Captured(contents, await upper.read(), upper.unread)
+    captured = Captured(contents, await upper.read(), upper.unread, metadata=upper.metadata)
     comparison = _Comparison(captured, originals, kept_for_diffs)
     kept, replaced = await asyncio.to_thread(comparison.add_written)
     for folder in replaced:
@@ -148,9 +155,18 @@ def _report(report_id: str, captured: Captured) -> ChangeReport:
     return ChangeReport(report_id, listed, diff, skipped)
 
 
-async def _replay_all(room: LinuxRoom, saved: dict[str, SavedMount], contents: ContentFile) -> None:
-    for target, mount in saved.items():
-        await replay(room, target, mount.changes, lambda _, entry: contents.chunks(entry))
+def _written(captured: Captured, inner_mounts: set[str]) -> list[Written]:
+    """Lists all of the upper folder, since even a file that equals the host's has its own time.
+
+    Sockets are left out, and so is what lies under another mount.
+    """
+    return [
+        Written(os.fsencode(f"./{path}" if path else "."), entry, metadata)
+        for path, entry in {"": Entry("directory"), **captured.written}.items()
+        if (metadata := captured.metadata.get(path))
+        and not stat.S_ISSOCK(metadata.mode)
+        and inner_mounts.isdisjoint((path, *parents(path)))
+    ]
 
 
 class Changes:
@@ -262,19 +278,17 @@ class Changes:
         reverted = [Change(change.path, change.after, change.before) for change in changes]
         await replay(self._room, mount.target, reverted, read_original)
 
-    async def _unapplied(self, mount: Mount, contents: ContentFile) -> list[Change]:
+    async def _capture_all(self, mount: Mount, contents: ContentFile) -> Captured:
         maximum = self._room.quota.disk or _MAX_FORKED
         async with self._lock:
-            captured = await self._capture(mount, contents, maximum, kept_for_diffs=0)
-        # They get the room's own modes, not those that the host would grant.
-        return [replace(c, after=captured.written.get(c.path)) for c in captured.changes]
+            return await self._capture(mount, contents, maximum, kept_for_diffs=0)
 
     async def first_unapplied(self) -> str | None:
         """Gives the target of a mount of the caller's that has changes, if there is one."""
         for mount in self._originals:
             if not mount.target.startswith(f"{PRIVATE_FOLDER}/"):
                 with tempfile.TemporaryFile(buffering=0) as file:
-                    if await self._unapplied(mount, ContentFile(file)):
+                    if (await self._capture_all(mount, ContentFile(file))).changes:
                         return mount.target
         return None
 
@@ -282,11 +296,15 @@ class Changes:
         return {m.target: SavedMount(dict(known.applied)) for m, known in self._originals.items()}
 
     async def save(self, contents: ContentFile) -> dict[str, SavedMount]:
-        """Like `saved_state`, with the changes that are not yet applied copied to `contents`."""
-        return {
-            mount.target: SavedMount(dict(known.applied), await self._unapplied(mount, contents))
-            for mount, known in self._originals.items()
-        }
+        """Like `saved_state`, with all that the room wrote in its mounts copied to `contents`."""
+        saved, targets = {}, [mount.target for mount in self._room.config.mounts]
+        for mount, known in self._originals.items():
+            captured = await self._capture_all(mount, contents)
+            removals = [Change(c.path, c.before) for c in captured.changes if c.before]
+            inner = {posixpath.relpath(target, mount.target) for target in targets}
+            written = _written(captured, inner)
+            saved[mount.target] = SavedMount(dict(known.applied), removals, written)
+        return saved
 
     def adopt(self, saved: dict[str, SavedMount]) -> None:
         """Learns what the last instance applied, which is then no conflict with the host."""
@@ -295,10 +313,13 @@ class Changes:
 
     async def repeat(self, saved: dict[str, SavedMount], contents: ContentFile) -> None:
         """Makes the changes that were saved from a room with the same mounts."""
-        await _replay_all(self._room, saved, contents)
+        for target, mount in saved.items():
+            await replay(self._room, target, mount.changes, lambda _, entry: contents.chunks(entry))
+            await write_again(self._room, target, mount.written, contents)
 
-    async def copy_to(self, fork: LinuxRoom) -> None:
-        """Repeats the changes that are not yet applied in a fork with the same mounts."""
+    async def copy_to(self, fork: "Changes") -> None:
+        """Repeats the changes in a fork with the same mounts."""
         with tempfile.TemporaryFile(buffering=0) as file:
             saved = await self.save(contents := ContentFile(file))
-            await _replay_all(fork, saved, contents)
+            fork.adopt(saved)
+            await fork.repeat(saved, contents)

@@ -11,7 +11,7 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileInfo
 from sandroom.api.specs import Mount
 from sandroom.rooms.features import commands, files
-from sandroom.rooms.features.changes.entries import ContentFile, Entry, blob_digest
+from sandroom.rooms.features.changes.entries import ContentFile, Entry, Metadata, blob_digest
 from sandroom.rooms.features.watchdog import Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.walls.driver import changes_folder
@@ -32,6 +32,7 @@ class DumpParser:
 
     def __init__(self, contents: ContentFile, budget: int) -> None:
         self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, Metadata] = {}  # with "" for the top folder
         self.budget = budget
         self._contents = contents
         self.restart()
@@ -81,10 +82,12 @@ class DumpParser:
             self._file = None
 
     def _take_header(self, numbers: bytes, name: bytes, target: bytes) -> None:
-        mode, size = map(int, numbers.split()[:2])
+        mode, size, seconds, uid, gid, nanoseconds = map(int, [*numbers.split(), b"0"][:6])
         if not 0 <= mode <= 0o177777 or size < 0 or (size and (target or not stat.S_ISREG(mode))):
             raise ValueError("bad numbers")
+        metadata = Metadata(mode, seconds, uid, gid, nanoseconds, target)
         if name == b".":
+            self.metadata[""] = metadata
             return self.charge(0)
         path = os.fsdecode(name).removeprefix("./")
         folder = path.rpartition("/")[0]
@@ -94,6 +97,8 @@ class DumpParser:
         self.latest = path
         is_new = path not in self.entries  # a folder's parts can come again after a failure
         self.charge((size if is_new else 0) + len(name) + len(target))
+        if is_new or path not in self.metadata:
+            self.metadata[path] = metadata
         if stat.S_ISREG(mode) and target:  # a hard link
             first = self.entries.get(os.fsdecode(target).removeprefix("./"))
             if not first or first.type != "file":
@@ -127,6 +132,7 @@ class UpperFolder:
         self._mount = mount
         self._upper = changes_folder(room.config, mount)
         self._parser = DumpParser(contents, budget)
+        self.metadata = self._parser.metadata
         self._is_last = is_last
 
     async def listing(self, folder: str) -> list[FileInfo]:
