@@ -982,6 +982,9 @@ export interface Methods {
       rebuild?: boolean;
       limits?: LimitsInput;
       wall?: string | null;
+      caches?: {
+        [k: string]: string;
+      };
       idempotency_key?: string;
     };
     result: Built;
@@ -2001,6 +2004,9 @@ export interface AgentEvent {
 export interface Built {
   image: ImageInfo | null;
   missing: string[];
+  caches: {
+    [k: string]: string;
+  };
 }
 /**
  * An image that has been built, and is ready for rooms.
@@ -2312,7 +2318,7 @@ export interface RunInput {
   };
   network?: NetworkInput;
   image_sources?: "base" | "none";
-  mounts?: readonly (CopyInput | CopyFromInput)[];
+  mounts?: readonly (CopyInput | CopyFromInput | CacheInput)[];
 }
 /**
  * Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now.
@@ -2338,6 +2344,18 @@ export interface CopyFromInput {
   updates_folders?: boolean;
   image: string;
   sources: readonly string[];
+}
+/**
+ * A mounted folder that starts with what the build's last step with the same `id` left in it.
+ */
+export interface CacheInput {
+  type: "cache";
+  label?: string;
+  target: string;
+  owner?: string | null;
+  mode?: number | null;
+  updates_folders?: boolean;
+  id: string;
 }
 /**
  * Installs for the python3 on the image's PATH. Paths can lead into FILES.

@@ -207,13 +207,44 @@ def test_mounts_are_there_only_for_their_command(recipe, tmp_path):
     image = recipe(MOUNTS, {"lock": "one\n", ".env": "", ".dockerignore": ".*\nDockerfile"})
     with Room(image=image) as room:
         assert sh(room, "cat seen") == "one tool tool deep lock 1777"
-        assert sh(room, "cat lock; stat -c %a lock; ls src; ls /tmp; ls /var/cache/it").split() == [
-            *("covered", "600", "old", "kept", "entry")
+        assert sh(room, "cat lock; stat -c %a lock; ls src; ls /tmp").split() == [
+            *("covered", "600", "old", "kept")
         ]
-        assert not room.exec("ls /new").ok
+        assert not room.exec("ls /new || ls /var/cache/it").ok
     (tmp_path / "lock").write_text("two\n")
     with Room(image=image.build().id) as room:
         assert sh(room, "cat seen").startswith("two ")
+
+
+CACHES = """\
+FROM busybox AS first
+RUN mkdir -p /c/old && echo own > /c/old/file && touch -d 2001-01-01 /c/old
+RUN --mount=type=cache,target=/c --mount=type=cache,id=named,target=/c/inner \\
+    test ! -e /c/old && mkdir /c/closed && echo CANARY$$ > /c/closed/token && chmod 555 /c/closed \\
+    && head -c 2000000 /dev/urandom > /c/large && echo one > /c/inner/log
+RUN --mount=type=cache,id=named,target=/a --mount=type=cache,id=named,target=/new/b \\
+    echo two >> /new/b/log && cat /proc/sys/kernel/random/uuid > /ran
+FROM first
+ARG WORD
+RUN --mount=type=cache,target=/c --mount=type=cache,id=named,target=/elsewhere \\
+    --mount=type=cache,id=other,target=/empty \\
+    echo $WORD $(ls /c /empty) $(cat /elsewhere/log) $(cut -c-6 /c/closed/token) > /seen \\
+    && rm -r /empty
+"""
+
+
+def test_a_cache_reaches_later_steps_and_stays_out_of_the_image(recipe):
+    runs = set()
+    for word in ("fresh", "cached"):  # the second time, only the last step runs
+        built = recipe(CACHES, args={"WORD": word}).build()
+        assert built.size - recipe("FROM busybox").build().size < 1_000_000
+        with Room(image=built.id) as room:
+            assert sh(room, "cat /seen") == f"{word} /c: closed large /empty: one two CANARY"
+            assert sh(room, "find /c").split() == ["/c", "/c/old", "/c/old/file"]
+            assert room.stat("/c/old").modified < 1e9
+            assert not room.exec("ls /a || ls /new || ls /elsewhere").ok
+            runs.add(sh(room, "cat /ran"))
+    assert len(runs) == 1
 
 
 AS_BUILDKIT = """\

@@ -176,7 +176,17 @@ class CopyFrom(CopyTarget, frozen=True, kw_only=True):
     sources: Annotated[tuple[Text, ...], Meta(min_length=1, max_length=1000)]
 
 
+class Cache(CopyTarget, frozen=True, kw_only=True):
+    """A mounted folder that starts with what the build's last step with the same `id` left in it.
+
+    The owner and the mode are those of the folder itself.
+    """
+
+    id: Text
+
+
 AnyCopy = Copy | CopyFrom
+AnyMount = Copy | CopyFrom | Cache
 ImageSources = Literal["base", "none"] | UnsetType
 
 
@@ -192,7 +202,7 @@ class Run(Step, frozen=True, kw_only=True):
     # with, or none. Unset adds npm's, as earlier steps have left it, and is in no cache key.
     image_sources: ImageSources = UNSET
     # Files that take the place of their targets while the command runs, and stay out of the image.
-    mounts: Annotated[tuple[AnyCopy, ...], Meta(max_length=MAX_RUN_MOUNTS)] | UnsetType = UNSET
+    mounts: Annotated[tuple[AnyMount, ...], Meta(max_length=MAX_RUN_MOUNTS)] | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         check_environment(self.env)

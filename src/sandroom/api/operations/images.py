@@ -22,6 +22,7 @@ class Built(Struct, frozen=True, kw_only=True):
 
     image: ImageInfo | None = None
     missing: tuple[Digest, ...] = ()
+    caches: dict[str, str] = {}  # those that the steps mounted, as in BuildImage
 
 
 class Pruned(Struct, frozen=True, kw_only=True):
@@ -70,6 +71,8 @@ class BuildImage(Operation[Built], frozen=True, kw_only=True):
     rebuild: bool = False
     limits: Limits = Limits()  # for each step's room
     wall: str | None = None  # the same
+    # By the id of a cache mount, the image in which an earlier stage's `Built` left its contents.
+    caches: dict[str, str] = {}  # noqa: RUF012
 
 
 class PullImage(Operation[ImageInfo], frozen=True, kw_only=True):

@@ -9,8 +9,8 @@ from sandroom.images.dockerfile.words import Malformed
 
 _TYPES = ("bind", "cache", "tmpfs", "secret", "ssh")
 _ALIASES = {"src": "source", "dst": "target", "destination": "target"}
-_USED = ("type", "from", "source", "target", "required", "mode", "uid", "gid")
-_IGNORED = ("id", "sharing", "size", "env", "ro", "readonly", "rw", "readwrite")
+_USED = ("type", "from", "source", "target", "id", "required", "mode", "uid", "gid")
+_IGNORED = ("sharing", "size", "env", "ro", "readonly", "rw", "readwrite")
 
 
 class RunMount(NamedTuple):
@@ -20,6 +20,7 @@ class RunMount(NamedTuple):
     image: str  # a stage's or an image's name, or empty for the context
     owner: str
     mode: int
+    id: str  # a cache's, or empty for its target
 
 
 def parse_mount(text: str, expand: Callable[[str], str]) -> RunMount | None:
@@ -53,4 +54,5 @@ def parse_mount(text: str, expand: Callable[[str], str]) -> RunMount | None:
         image=fields.get("from", ""),
         owner=f"{fields['uid']}:{fields.get('gid', 0)}" if "uid" in fields else "",
         mode=0o1777 if kind == "tmpfs" else int(mode, 8),
+        id=fields.get("id", ""),
     )

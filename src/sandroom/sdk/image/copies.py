@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from sandroom.api import images as model
 from sandroom.api.images import AnyStep
 from sandroom.api.specs import Network
@@ -49,24 +47,23 @@ class Copies:
         self.session.offer([blob])
         return blob.digest
 
-    async def mounts(self, user: str) -> tuple[list[model.AnyCopy], list[model.AnyCopy]]:
-        """Gives the steps that make a RUN's cache folders, and what it has only while it runs."""
-        caches, mounts = [], []
+    async def mounts(self, user: str) -> list[model.AnyMount]:
+        """Gives what a RUN has only while it runs."""
+        mounts: list[model.AnyMount] = []
         for text in filter(None, self.instruction.flags.get("mount", "").split("\n")):
             if not (mount := parse_mount(text, self._expand)):
                 continue
             target = model.absolute(posixpath.join(self.cwd, mount.target))
             if target == "/":
                 raise Malformed("nothing can be mounted at /", "Pick another target.")
-            step = await self._mount(mount, target)
             if mount.type == "cache":
-                label = f"{self.label.partition(': RUN')[0]}: the cache {target:.200}"
-                caches.append(replace(step, label=label, owner=mount.owner or user))
+                name, owner = mount.id or target, mount.owner or user
+                mounts.append(model.Cache(id=name, target=target, owner=owner, mode=mount.mode))
             else:
-                mounts.append(step)
-        if len(mounts) + len(caches) > model.MAX_RUN_MOUNTS:
+                mounts.append(await self._mount(mount, target))
+        if len(mounts) > model.MAX_RUN_MOUNTS:
             raise Malformed(f"a RUN has at most {model.MAX_RUN_MOUNTS} mounts", "Bind a folder.")
-        return caches, mounts
+        return mounts
 
     async def _mount(self, mount: RunMount, target: str) -> model.AnyCopy:
         if mount.image:

@@ -74,6 +74,7 @@ class Build:
         self._names: list[str] = []
         self._built: dict[int, tuple[ImageInfo, dict[str, str]]] = {}
         self._external_images: dict[str, ImageInfo] = {}
+        self._caches: dict[str, str] = {}  # as in BuildImage
         self._depth = 0
 
     @contextmanager
@@ -195,7 +196,8 @@ class Build:
         for instruction in body:
             with self.errors_at(instruction):
                 await stage.add(instruction)
-        self._built[number] = await session.build(base.id, stage.steps), stage.arguments
+        image = await session.build(base.id, stage.steps, caches=self._caches)
+        self._built[number] = image, stage.arguments
         if sources == "base":
             self._official.add(self._built[number][0].id)
         self._depth -= 1
@@ -226,7 +228,6 @@ class _Stage:
         self._cwd = base.config.workdir or (WORKSPACE if base.base == "host" else "/")
         self._shell = base.config.shell or ("/bin/sh", "-c")
         self._has_cmd = False
-        self._caches: set[str] = set()
 
     def _expand(self, text: str) -> str:
         return words.expand(text, self._env | self.arguments, self._escape)
@@ -279,9 +280,7 @@ class _Stage:
                     raise Malformed(f"there is no signal {name!r:.40}", "Write SIGTERM, or 15.")
                 steps.append(model.Configure(stop_signal=name))
             case "run":
-                caches, mounts = await self._copies(instruction).mounts(self._user)
-                steps += [cache for cache in caches if cache.target not in self._caches]
-                self._caches.update(cache.target for cache in caches)
+                mounts = await self._copies(instruction).mounts(self._user)
                 steps.append(self._run(instruction, mounts))
             case "copy" | "add":
                 steps += await self._copies(instruction).steps()
@@ -296,7 +295,7 @@ class _Stage:
             raise Malformed("ENV takes NAME=VALUE", "Quote a value that has spaces.")
         return found
 
-    def _run(self, instruction: Instruction, mounts: list[model.AnyCopy]) -> model.Run:
+    def _run(self, instruction: Instruction, mounts: list[model.AnyMount]) -> model.Run:
         command: str | tuple[str, ...] = self._argv(instruction)
         if documents := instruction.heredocs:
             first, *others = syntax.split_arguments(instruction.text, self._escape)

@@ -40,13 +40,15 @@ class BuildSession:
     async def architecture(self) -> str:
         return (await self.link.call(ops.GetImage(image=HOST))).architecture
 
-    async def make(self, op: ops.BuildImage | ops.ImportImage) -> ImageInfo:
+    async def make(
+        self, op: ops.BuildImage | ops.ImportImage, caches: dict[str, str] | None = None
+    ) -> ImageInfo:
         """Runs the operation. If the engine lacks some uploads, it sends them and tries again."""
         built = await self.link.call(op, show_progress)
         async with AsyncExitStack() as uploads:
             for _ in range(_ATTEMPTS):
                 if built.image:
-                    return built.image
+                    break
                 blobs = [self._blobs[digest] for digest in built.missing]
                 if (size := sum(blob.size for blob in blobs)) >= _LARGE_UPLOAD:
                     Settings.from_environment().say(f"sending {format_size(size)}")
@@ -55,13 +57,21 @@ class BuildSession:
                     built = await self.link.call(op, show_progress)
                 except ConflictError as error:
                     raise ImageError(error.message, error.hint) from None
-        if built.image:
-            return built.image
-        raise ConflictError("Other builds keep removing this one's uploads.", "Try again.")
+        if not built.image:
+            raise ConflictError("Other builds keep removing this one's uploads.", "Try again.")
+        if caches is not None:
+            caches.update(built.caches)
+        return built.image
 
     async def build(
-        self, base: str, steps: Sequence[AnyStep], name: str | None = None
+        self,
+        base: str,
+        steps: Sequence[AnyStep],
+        name: str | None = None,
+        *,
+        caches: dict[str, str] | None = None,
     ) -> ImageInfo:
+        """`caches` is as in BuildImage, and is updated for the next stage."""
         return await self.make(
             ops.BuildImage(
                 base=base,
@@ -70,7 +80,9 @@ class BuildSession:
                 rebuild=self._rebuild,
                 limits=self._limits,
                 wall=self._wall,
-            )
+                caches=dict(caches or {}),
+            ),
+            caches,
         )
 
     async def find(self, name: str) -> ImageInfo:

@@ -30,7 +30,7 @@ from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds import copying, installers
 from sandroom.workloads.builds.build_container import Job, build_container, is_in_usr
-from sandroom.workloads.builds.mounts import mounting
+from sandroom.workloads.builds.mounts import Caches, cache_ids, mounting
 from sandroom.workloads.builds.progress import say
 from sandroom.workloads.builds.registries import open_network
 
@@ -64,7 +64,7 @@ async def _workdir(job: Job, contents: Contents, step: model.Workdir) -> Content
     return replace(contents, config=replace(contents.config, workdir=path))
 
 
-async def _run(job: Job, contents: Contents, step: model.Run) -> Contents:
+async def _run(job: Job, contents: Contents, step: model.Run, caches: Caches) -> Contents:
     async with build_container(job, contents, may_change_usr=True) as container:
         command = step.command
         if isinstance(command, str) and command.startswith("#!"):
@@ -73,14 +73,13 @@ async def _run(job: Job, contents: Contents, step: model.Run) -> Contents:
         await open_network(container, step.network, image_sources=step.image_sources)
         user = await container.user(step.user)
         await container.allow_sudo(user)
-        async with mounting(container, step.mounts or ()):
+        async with mounting(container, step.mounts or (), caches):
             await container.run(command, user, cwd=step.cwd or None, env=step.env)
         return await container.result()
 
 
 _WORKERS: dict[type[Step], Callable[[Job, Contents, Any], Awaitable[Contents]]] = {
     model.Workdir: _workdir,
-    model.Run: _run,
     model.Copy: copying.copy,
     model.CopyFrom: copying.copy,
     model.Pip: installers.pip,
@@ -88,6 +87,11 @@ _WORKERS: dict[type[Step], Callable[[Job, Contents, Any], Awaitable[Contents]]] 
     model.Conda: installers.conda,
     model.Apt: installers.apt,
 }
+
+
+def _cache_key(step_key: str, result: Contents, cache_id: str) -> str:
+    """Names what a step left in a cache. With the result in it, two runs cannot be mixed up."""
+    return f"cache {cache.digest(step_key, result, cache_id)}"
 
 
 def _failure(label: str, error: SandroomError) -> SandroomError:
@@ -138,22 +142,36 @@ class Builder:
             return replace(step, mounts=tuple(self._with_ids(tenant, m) for m in step.mounts))
         return step
 
-    def _key(self, tenant: str, contents: Contents, step: Step) -> str:
+    def _key(self, tenant: str, contents: Contents, step: Step, caches: Caches) -> str:
         step = self._with_ids(tenant, replace(step, label=""))
         python = self._host_python if contents.base is None else ""
-        return f"step {cache.digest(_KEY_FORMAT, contents, python, step)}"
+        mounted = [caches.get(name) for name in cache_ids(step)]
+        return f"step {cache.digest(_KEY_FORMAT, contents, python, step, *mounted)}"
+
+    def _cached(self, tenant: str, key: str, step: Step, caches: Caches) -> Contents | None:
+        """Returns a step's cached result, and updates `caches` as if it had run."""
+        if not (record := self.images.cached(tenant, key)):
+            return None
+        left = {}
+        for name in cache_ids(step):
+            if not (saved := self.images.cached(tenant, _cache_key(key, record.contents, name))):
+                return None
+            left[name] = saved.contents
+        caches.update(left)
+        return record.contents
 
     def _skip_cached(
-        self, tenant: str, contents: Contents, steps: Sequence[Step]
+        self, tenant: str, contents: Contents, steps: Sequence[Step], caches: Caches
     ) -> tuple[Contents, int]:
         """Returns the contents after the leading cached steps, and how many those are."""
         for number, step in enumerate(steps):
             if isinstance(step, model.Configure):
                 contents = _configure(contents, step)
-            elif record := self.images.cached(tenant, self._key(tenant, contents, step)):
-                contents = record.contents
-            else:
+                continue
+            key = self._key(tenant, contents, step, caches)
+            if not (result := self._cached(tenant, key, step, caches)):
                 return contents, number
+            contents = result
         return contents, len(steps)
 
     def _missing(self, tenant: str, steps: Sequence[Step]) -> tuple[str, ...]:
@@ -161,25 +179,35 @@ class Builder:
         digests = dict.fromkeys(filter(None, (getattr(part, "upload", None) for part in parts)))
         return tuple(digest for digest in digests if not self._uploads.has(tenant, digest))
 
-    async def _apply(self, job: Job, contents: Contents, step: Step, rebuild: bool) -> Contents:
+    async def _apply(
+        self, job: Job, contents: Contents, step: Step, caches: Caches, rebuild: bool
+    ) -> Contents:
         if isinstance(step, model.Configure):
             return _configure(contents, step)
-        key = await self._layers.query(self._key, job.tenant, contents, step)
+        key = await self._layers.query(self._key, job.tenant, contents, step, caches)
         label = printable(without_logins(step.label or type(step).__name__.lower()))
         label = label if len(label) <= 200 else f"{label[:200]}…"
         async with self.images.lock(job.tenant, key, job.policy, job.wall, job.limits):
-            if not rebuild and (record := self.images.cached(job.tenant, key)):
-                return record.contents
+            if not rebuild and (result := self._cached(job.tenant, key, step, caches)):
+                return result
             await self._admission.enter(job.tenant, job.policy)
             say(job.emit, label)
             started = time.monotonic()
             try:
                 async with self._quota.adding(Tenant(job.tenant, job.policy), _STEP_ESTIMATE):
-                    contents = await _WORKERS[type(step)](job, contents, step)
+                    if isinstance(step, model.Run):
+                        contents = await _run(job, contents, step, caches)
+                    else:
+                        contents = await _WORKERS[type(step)](job, contents, step)
             except SandroomError as error:
                 raise _failure(label, error) from None
             finally:
                 self._admission.leave(job.tenant)
+            for name in cache_ids(step):
+                if name in caches:  # unless another mount had the same target
+                    await self.images.cache_result(
+                        job.tenant, _cache_key(key, contents, name), caches[name]
+                    )
             await self.images.cache_result(job.tenant, key, contents)
         if (seconds := time.monotonic() - started) >= 1:
             say(job.emit, f"  done in {seconds:.1f} s")
@@ -206,15 +234,22 @@ class Builder:
         job = self.job(owner, wall, op.limits, emit)
         async with self.images.in_use():
             contents, done = await open_image(layers, tenant, op.base), 0
+            earlier, mounted = op.caches, cache_ids(*op.steps)
+            caches = {
+                n: await open_image(layers, tenant, earlier[n]) for n in mounted if n in earlier
+            }
             if not op.rebuild:
-                contents, done = await layers.query(self._skip_cached, tenant, contents, op.steps)
+                contents, done = await layers.query(
+                    self._skip_cached, tenant, contents, op.steps, caches
+                )
             if missing := self._missing(tenant, op.steps[done:]):
                 return Built(missing=missing)
             for number, step in enumerate(op.steps[done:], done):
                 try:
-                    contents = await self._apply(job, contents, step, op.rebuild)
+                    contents = await self._apply(job, contents, step, caches, op.rebuild)
                 except UploadMissing:  # another build of the tenant's has removed it
                     return Built(missing=self._missing(tenant, op.steps[number:]))
             await self._quota.check(owner)
+            left = {n: (await self.images.save(tenant, it)).name for n, it in caches.items()}
             record = await self.images.save(tenant, contents, op.name)
-            return Built(image=self.images.describe(record))
+            return Built(image=self.images.describe(record), caches=left)
