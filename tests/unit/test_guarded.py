@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandroom.guards.rules import Rules, is_example
+from sandroom.guards.git_files import Role, split_git_path
+from sandroom.guards.rules import Rules, git_part, is_example
 
 
 @pytest.mark.parametrize(
@@ -74,3 +75,30 @@ def test_a_deep_nest_of_submodules_is_decided():
     folder = ".git/" + "modules/" * 400
     assert Rules().protected_part(f"{folder}a/hooks/x") == f"{folder}a/hooks"
     assert Rules().protected_part(f"{folder}a/HEAD") is None
+
+
+@pytest.mark.parametrize(
+    ("path", "unnamed", "part"),
+    [
+        (".git/worktrees/a/modules/b/c/hooks/x", (), ".git/worktrees/a/modules/b/c/hooks"),
+        (".git/worktrees/a/b/config", (), None),
+        (".git/modules/config", (), None),
+        (".git/rebase-merge/git-rebase-todo", (), ".git/rebase-merge/git-rebase-todo"),
+        ("hooks/x", {0}, "hooks"),
+        ("a/modules/b/config", {1}, "a/modules/b/config"),
+        ("a/b/config", {1}, None),
+    ],
+)
+def test_the_parts_of_a_git_folder(path, unnamed, part):
+    assert git_part(path, unnamed) == part
+
+
+@pytest.mark.parametrize("step", [".git/modules/", ".git/worktrees/", "bin/"])
+def test_a_deep_path_that_almost_matches_is_read_once(step):
+    """At this depth, a rule that starts again at each folder would run for minutes."""
+    folder = step * 6_000
+    rules = Rules(["**/a/**/b"], ["**/c"])
+    assert rules.protected_part(f"{folder}x/y") is None
+    assert rules.protected_part(f"{folder}.envrc") == f"{folder}.envrc"
+    assert split_git_path(f"{folder}x/y") == ("", None)
+    assert split_git_path(f"{folder}.git/refs/x") == (f"{folder}.git/", Role.REF)

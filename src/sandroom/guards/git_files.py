@@ -6,6 +6,8 @@ import re
 import struct
 from collections.abc import Callable
 
+from sandroom.guards.rules import git_folder_depth
+
 ReadFile = Callable[[str], bytes | None]
 
 
@@ -20,7 +22,6 @@ class Role(enum.Enum):
     STATE = "compared as a plain file"
 
 
-_GIT_FOLDER = r"(?P<folder>(?:.*/)?\.git/(?:modules/.+?/|worktrees/[^/]+/)??)"
 _ROLES = {
     Role.LOCK: r".*\.lock|gc\.pid|objects/(?:.*/)?tmp_[^/]*",
     Role.REF: r"refs/.+",
@@ -30,7 +31,8 @@ _ROLES = {
     Role.INDEX: r"index",
 }
 _PARTS = "|".join(f"(?P<{role.name}>{pattern})" for role, pattern in _ROLES.items())
-_GIT_FILE = re.compile(f"{_GIT_FOLDER}(?:{_PARTS})", re.DOTALL)
+_GIT_FILE = re.compile(_PARTS, re.DOTALL)
+_TELLING_NAMES = 4  # a role depends only on this many names from the git folder, and on the last
 _STAT_SIZE, _MODE_AT, _EXTENDED = 40, 24, 0x4000
 
 # What `git init` and `git clone` write, in the form in which they write it.
@@ -53,8 +55,15 @@ def in_git_folder(path: str) -> bool:
 
 def split_git_path(path: str) -> tuple[str, Role | None]:
     """The git folder that holds a file, with a slash after it, and the file's role."""
-    match = _GIT_FILE.fullmatch(path) if in_git_folder(path) else None
-    return (match["folder"], Role[match.lastgroup]) if match and match.lastgroup else ("", None)
+    names = path.split("/")
+
+    def role_at(depth: int) -> Role | None:
+        telling = names[depth : min(depth + _TELLING_NAMES, len(names) - 1)]
+        match = _GIT_FILE.fullmatch("/".join([*telling, names[-1]]))
+        return Role[match.lastgroup] if match and match.lastgroup else None
+
+    depth = git_folder_depth(names, role_at) if ".git" in names else None
+    return ("/".join(names[:depth]) + "/", role_at(depth)) if depth else ("", None)
 
 
 def role_of(path: str) -> Role | None:
@@ -116,12 +125,14 @@ class GitValues:
         self._packed: dict[str, dict[bytes, bytes]] = {}
 
     def of(self, path: str) -> str:
-        match = _GIT_FILE.fullmatch(path)
-        assert match
-        if match["INDEX"]:
+        folder, role = split_git_path(path)
+        assert role in (Role.INDEX, Role.REF)
+        if role == Role.INDEX:
             return index_digest(self._read(path))
         if (value := self._read(path)) is None:
-            value = self._packed_refs(match["folder"]).get(match["REF"].encode(errors="replace"))
+            value = self._packed_refs(folder).get(
+                path.removeprefix(folder).encode(errors="replace")
+            )
         return (value or b"").strip().decode(errors="replace")
 
     def _packed_refs(self, folder: str) -> dict[bytes, bytes]:

@@ -5,8 +5,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
 
 # Programs read these when the user only opens or enters a folder, and run what they name.
 _EDITORS = """
@@ -42,11 +43,7 @@ DEPENDENCY_FOLDERS = frozenset({"node_modules", "site-packages"})
 
 _EXAMPLE = re.compile(r"(^|[._-])(example|sample|template|tmpl|tpl|dist|defaults?|schema)([._-]|$)")
 _SET_ASIDE = re.compile(r".*\.untrusted-[0-9a-f]{6}", re.DOTALL)
-_IN_GIT_FOLDER = re.compile(
-    r"((?:.*/)?\.git/(?:worktrees/[^/]+/)*?(?:modules/.+?/)??"
-    rf"(?:{'|'.join(map(re.escape, GIT_PARTS))}))(?:/.*)?",
-    re.DOTALL,
-)
+_GIT_PART_NAMES = [part.split("/") for part in GIT_PARTS]
 
 
 def normalize_name(name: str) -> str:
@@ -71,8 +68,43 @@ def is_set_aside(name: str) -> bool:
     return bool(_SET_ASIDE.fullmatch(name))
 
 
+def git_folder_depth(
+    names: Sequence[str], is_wanted: Callable[[int], object], unnamed: Collection[int] = ()
+) -> int | None:
+    """Finds the innermost git folder of a path that `is_wanted`, as its number of names.
+
+    That is a `.git`, a folder at one of the `unnamed` depths, or `worktrees/NAME` or `modules/PATH`
+    in a git folder. A room chooses the path, so it is read only once, from its end.
+    """
+    wanted: dict[int, int | None] = {}  # the first wanted depth, from each one down
+    found: dict[int, int | None] = {}  # the answer, if there is a git folder at that depth
+    for depth in reversed(range(len(names))):
+        if is_wanted(depth):
+            wanted[depth] = found[depth] = depth
+        else:
+            wanted[depth] = wanted.get(depth + 1)
+            below = {"modules": wanted, "worktrees": found}.get(names[depth], {})
+            found[depth] = below.get(depth + 2)
+        if found[depth] is not None and (depth in unnamed or names[depth - 1 : depth] == [".git"]):
+            return found[depth]
+    return None
+
+
+def git_part(path: str, unnamed: Collection[int] = ()) -> str | None:
+    """The one of GIT_PARTS that the path is, or is in. `unnamed` is as for `git_folder_depth`."""
+    names = normalize_path(path).split("/")
+    if not (unnamed or ".git" in names) or names[-1].endswith(".sample"):
+        return None
+
+    def part_size(at: int) -> int:
+        return next((len(p) for p in _GIT_PART_NAMES if names[at : at + len(p)] == p), 0)
+
+    depth = git_folder_depth(names, part_size, unnamed)
+    return None if depth is None else "/".join(path.split("/")[: depth + part_size(depth)])
+
+
 def _expression(name: str) -> str:
-    return re.escape(normalize_name(name)).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.escape(normalize_name(name)).replace(r"\*", "[^/]*").replace(r"\?", "[^/]")
 
 
 class _Pattern:
@@ -89,25 +121,29 @@ class _Pattern:
             for name in self.names
         ]
 
-    def _positions(self, names: Sequence[str]) -> set[int]:
-        """How many of the pattern's names can be used up by these names."""
-        steps, positions = self._expressions, {0}
-        for name in names:
-            reached = set()
-            for position in positions:
-                while position < len(steps) and steps[position] is None:
-                    reached |= {position, position + 1}
-                    position += 1
-                if position < len(steps) and (step := steps[position]) and step.fullmatch(name):
-                    reached.add(position + 1)
-            positions = reached
-        return positions
+    def _advance(self, positions: set[int], name: str) -> set[int]:
+        steps, reached = self._expressions, set()
+        for position in positions:
+            while position < len(steps) and steps[position] is None:
+                reached |= {position, position + 1}
+                position += 1
+            if position < len(steps) and (step := steps[position]) and step.fullmatch(name):
+                reached.add(position + 1)
+        return reached
 
-    def matches(self, names: Sequence[str]) -> bool:
-        return len(self.names) in self._positions(names)
+    def remaining(self, names: Sequence[str]) -> Iterator[set[int]]:
+        """At each depth from 0, how many of the pattern's names can be left. 0 is a match."""
+        for positions in accumulate(names, self._advance, initial={0}):
+            yield {len(self.names) - position for position in positions}
 
-    def may_match_below(self, names: Sequence[str]) -> bool:
-        return any(position < len(self.names) for position in self._positions(names))
+
+def _remaining(patterns: Iterable[_Pattern], names: Sequence[str]) -> list[set[int]]:
+    """Like `_Pattern.remaining`, for any of the patterns."""
+    found: list[set[int]] = [set() for _ in range(len(names) + 1)]
+    for pattern in patterns:
+        for counts, more in zip(found, pattern.remaining(names), strict=True):
+            counts |= more
+    return found
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
@@ -121,11 +157,17 @@ class PathSet:
     """
 
     def __init__(self, defaults: Sequence[str], added: Sequence[str], removed: Sequence[str]):
-        self._defaults = [_Pattern(f"**/{text}") for text in defaults]
+        self._defaults = [_Pattern(text) for text in defaults]
+        self._default_sizes = {len(pattern.names) for pattern in self._defaults}
+        self._default_texts = defaults
         self._added = [_Pattern(text) for text in added]
         self._removed = [_Pattern(text) for text in removed]
         self._default_names = _any_of(pattern.names[-1] for pattern in self._defaults)
         self._added_names = _any_of(pattern.names[-1] for pattern in self._added if pattern.names)
+
+    @cached_property
+    def _default_paths(self) -> re.Pattern[str]:
+        return _any_of(self._default_texts)
 
     @property
     def last_names(self) -> list[str]:
@@ -136,24 +178,19 @@ class PathSet:
         name = normalize_name(name)
         return bool(self._default_names.fullmatch(name) or self._added_names.fullmatch(name))
 
-    def _is_default(self, names: Sequence[str]) -> bool:
-        return (
-            bool(self._default_names.fullmatch(names[-1]))
-            and not _SET_ASIDE.fullmatch(names[-1])
-            and DEPENDENCY_FOLDERS.isdisjoint(names)
-            and any(pattern.matches(names) for pattern in self._defaults)
-        )
+    def _is_default(self, names: Sequence[str], depth: int) -> bool:
+        """Whether the path of the first `depth` names ends in one of the defaults."""
+        ends = ("/".join(names[max(depth - size, 0) : depth]) for size in self._default_sizes)
+        return not is_set_aside(names[depth - 1]) and any(map(self._default_paths.fullmatch, ends))
 
     def is_removed(self, path: str) -> bool:
         """Whether the user took out this path, or a folder above it."""
-        names = [normalize_name(name) for name in path.split("/")]
-        prefixes = (names[:depth] for depth in range(len(names) + 1))
-        return any(pattern.matches(prefix) for prefix in prefixes for pattern in self._removed)
+        names = normalize_path(path).split("/")
+        return any(0 in counts for counts in _remaining(self._removed, names))
 
     def has_exception_below(self, path: str) -> bool:
         """Whether the user may have taken out something inside this folder."""
-        names = [normalize_name(name) for name in path.split("/")]
-        return any(pattern.may_match_below(names) for pattern in self._removed)
+        return any(_remaining(self._removed, normalize_path(path).split("/"))[-1])
 
     def part(self, path: str, *, defaults: bool = True) -> str | None:
         """The outermost folder above the path that is in the set, or else the path itself if it is.
@@ -162,17 +199,17 @@ class PathSet:
         """
         spelled = path.split("/")
         names = [normalize_name(name) for name in spelled]
-        is_in = any(not pattern.names for pattern in self._added)
-        defaults = defaults and all(pattern.names for pattern in self._removed)
-        for depth in range(1, len(names) + 1):
-            prefix = names[:depth]
-            if any(pattern.matches(prefix) for pattern in self._removed):
+        added, removed = _remaining(self._added, names), _remaining(self._removed, names)
+        is_in, defaults = 0 in added[0], defaults and 0 not in removed[0]
+        for depth, name in enumerate(names, 1):
+            defaults = defaults and name not in DEPENDENCY_FOLDERS
+            if 0 in removed[depth]:
                 is_in = defaults = False
-            elif any(pattern.matches(prefix) for pattern in self._added):
-                is_in = not _SET_ASIDE.fullmatch(prefix[-1])
-            elif defaults and self._is_default(prefix):
-                is_in = True
-            if is_in and not any(pattern.may_match_below(prefix) for pattern in self._removed):
+            elif 0 in added[depth]:
+                is_in = not is_set_aside(name)
+            elif defaults and self._default_names.fullmatch(name):
+                is_in = is_in or self._is_default(names, depth)
+            if is_in and not any(removed[depth]):
                 return "/".join(spelled[:depth])
         return path if is_in else None
 
@@ -224,13 +261,10 @@ class Rules:
             return part
         if self.protected.is_removed(path):
             return None
-        names = path.split("/")
-        folded = normalize_path(path)
-        if normalize_name(names[-1]) == ".git" or (is_link and leads_to_auto_run(names[-1])):
+        name = path.rpartition("/")[2]
+        if normalize_name(name) == ".git" or (is_link and leads_to_auto_run(name)):
             return path
-        if (match := _IN_GIT_FOLDER.fullmatch(folded)) and not folded.endswith(".sample"):
-            return "/".join(names[: match[1].count("/") + 1])
-        return None
+        return git_part(path)
 
 
 _AUTO_RUN_PARENTS = frozenset(name for path in AUTO_RUN for name in path.split("/")[:-1]) - {"repo"}

@@ -9,13 +9,12 @@ from itertools import chain
 from sandroom.cli.reviews.host_git import prefix_of
 from sandroom.cli.reviews.store import Folder, Review
 from sandroom.guards.git_files import in_git_folder, is_plain_config, role_of
-from sandroom.guards.rules import GIT_FOLDER_MARKS, Rules, normalize_path
+from sandroom.guards.rules import GIT_FOLDER_MARKS, Rules, git_part, normalize_path
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
 from sandroom.rooms.features.changes.originals import is_link_out
 
 _LARGEST_CONFIG = 1 << 16
-_DEFAULTS = Rules()
 
 
 @dataclass(frozen=True)
@@ -85,23 +84,21 @@ class _HoldPolicy:
 
     def _protected_part(self, change: Change, is_link: bool) -> str | None:
         rules, path = self._rules, self._prefix + change.path
-        for above in (change.path, *parents(change.path)):
-            if normalize_path(above) in self._protected:
-                return self._prefix + above
-        if is_link and (
-            in_git_folder(path) or normalize_path(change.path) in self._above_protected
+        folded, folders = normalize_path(change.path), [*parents(change.path), ""]
+        for above, spelled in zip(
+            (folded, *parents(folded)), (change.path, *folders), strict=False
         ):
+            if above in self._protected:
+                return self._prefix + spelled
+        if is_link and (in_git_folder(path) or folded in self._above_protected):
             return path
         if change.is_folder:
             return rules.protected.part(path)
         if part := rules.protected_part(path, is_link=is_link):
             return None if self._is_new_plain_config(change, part) else part
-        for folder in (*parents(change.path), ""):
-            if folder in self._unnamed_repositories:
-                rest = change.path.removeprefix(folder).lstrip("/")
-                if (part := _DEFAULTS.protected_part(f".git/{rest}")) and part.startswith(".git/"):
-                    return os.path.join(folder, part.removeprefix(".git/"))
-        return None
+        unnamed = self._unnamed_repositories
+        depths = {depth for depth, folder in enumerate(reversed(folders)) if folder in unnamed}
+        return git_part(change.path, depths) if depths else None
 
     def _hold(self, change: Change) -> Hold | None:
         path = self._prefix + change.path

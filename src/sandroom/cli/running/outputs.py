@@ -9,6 +9,7 @@ import tempfile
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +39,7 @@ def _version(info: os.stat_result) -> tuple[int, ...]:
 
 
 def _prefixes(name: str) -> list[str]:
-    names = name.split("/")
-    return ["/".join(names[:depth]) for depth in range(1, len(names) + 1)]
+    return list(accumulate(name.split("/"), "{}/{}".format))
 
 
 def _folded(path: str | Path) -> str:
@@ -74,10 +74,10 @@ class OutputFolder:
                 name = Path(path).relative_to(os.path.dirname(given)).as_posix()
                 self._inputs[name] = _version(os.stat(path))
 
-    def _is_git_folder(self, folder: str, written: set[str]) -> bool:
+    def _is_git_folder(self, folder: str, folded: str, written: set[str]) -> bool:
         def exists(name: str) -> bool:
-            path = posixpath.join(folder, name)
-            return _folded(path) in written or os.path.lexists(self._root / path)
+            is_written = posixpath.join(folded, _folded(name)) in written
+            return is_written or os.path.lexists(os.path.join(self._root, folder, name))
 
         return any(all(map(exists, marks)) for marks in GIT_FOLDER_MARKS)
 
@@ -88,13 +88,16 @@ class OutputFolder:
             return None
         path = self._root / name
         guarded = {self._policy_file}.union(*map(_run_by_git, path.parents))
-        for prefix in _prefixes(name):
-            if _folded(self._root / prefix) in guarded:
-                return prefix
-            for part in (part for part in GIT_PARTS if _folded(f"/{prefix}").endswith(f"/{part}")):
-                folder = "/".join(prefix.split("/")[: -len(part.split("/"))])
-                if not name.endswith(".sample") and self._is_git_folder(folder, written):
-                    return prefix
+        root, spelled = _folded(self._root), ["", *_prefixes(name)]
+        folded = ["", *_prefixes(_folded(name))]
+        for depth in range(1, len(spelled)):
+            if posixpath.join(root, folded[depth]) in guarded:
+                return spelled[depth]
+            for part in (part for part in GIT_PARTS if f"/{folded[depth]}".endswith(f"/{part}")):
+                at = depth - len(part.split("/"))
+                is_sample = name.endswith(".sample")
+                if not is_sample and self._is_git_folder(spelled[at], folded[at], written):
+                    return spelled[depth]
         return None
 
     def _part_in_the_way(self, name: str) -> str | None:
@@ -109,7 +112,7 @@ class OutputFolder:
         return None if may_replace and not stat.S_ISDIR(found.st_mode) else name
 
     def _holds(self, names: set[str]) -> dict[str, _Hold]:
-        holds, written = {}, {_folded(prefix) for name in names for prefix in _prefixes(name)}
+        holds, written = {}, {prefix for name in names for prefix in _prefixes(_folded(name))}
         # The download refuses the others. Even a look at \\host\share would send a login there.
         for name in filter(host_can_hold, names):
             protected, obstacle = self._protected_part(name, written), self._part_in_the_way(name)
