@@ -8,14 +8,11 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
-#include "groups.h"
-#include "roomd.h"
+#include "child.h"
 
-enum { MAX_GROUPS = 64 };
 static unsigned long long dropped;
-static const char *group_names[MAX_GROUPS];
+static const char *group_names[MAX_ADDED_GROUPS];
 static int group_count;
 static struct rlimit limits[RLIM_NLIMITS];
 static bool has_limit[RLIM_NLIMITS];
@@ -45,7 +42,7 @@ static int add_limit(const char *text) {
 int add_command_option(const char *text) {
     if (!strncmp(text, "limit=", 6)) return add_limit(text + 6);
     if (strncmp(text, "group=", 6)) return sscanf(text, "drop=%llu", &dropped) != 1;
-    if (group_count == MAX_GROUPS) return -1;
+    if (group_count == MAX_ADDED_GROUPS) return -1;
     group_names[group_count++] = text + 6;
     return 0;
 }
@@ -60,21 +57,16 @@ static long find_group(const char *name) {
     return id;
 }
 
-static const char *add_groups(bool is_builtin) {
-    gid_t groups[MAX_SUPPLEMENTARY + MAX_GROUPS];
-    int count = getgroups(MAX_SUPPLEMENTARY, groups);
-    for (int i = 0; i < group_count && count >= 0; i++) {
+void add_option_groups(struct child *child) {
+    if (group_count && !child->group_count) child->group_count = getgroups(MAX_SUPPLEMENTARY, child->groups);
+    for (int i = 0; i < group_count && child->group_count >= 0; i++) {
         long id = find_group(group_names[i]);
-        errno = ENOENT;
-        if (id >= 0) groups[count++] = (gid_t)id;
-        else if (!is_builtin) return "group_add: finding a group in /etc/group";
+        if (id >= 0) child->groups[child->group_count++] = (gid_t)id;
+        else if (!(child->spawn->flags & BUILTIN)) child->group_count = -1;
     }
-    return count < 0 || syscall(SYS_setgroups, count, groups) ? "group_add" : NULL;
 }
 
-const char *apply_command_options(bool is_builtin, bool is_root) {
-    const char *failure = is_root && group_count ? add_groups(is_builtin) : NULL;
-    if (failure || is_builtin) return failure; /* a file call is the host's own work */
+const char *apply_command_options(bool is_root) {
     for (int resource = 0; resource < RLIM_NLIMITS; resource++)
         if (has_limit[resource] && setrlimit(resource, &limits[resource])) return "ulimits";
     /* The exec that follows keeps only what is in the bounding set. */

@@ -13,9 +13,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "groups.h"
+#include "child.h"
 #include "layer.h"
-#include "roomd.h"
 
 enum { MAX_FDS = 8 };
 
@@ -39,25 +38,35 @@ static bool lists_layer(const struct spawn *spawn) {
     return is_guest && spawn->flags & BUILTIN && !strcmp(spawn->argv[0], "layer");
 }
 
-static int join_groups(const struct spawn *spawn) {
-    gid_t groups[MAX_SUPPLEMENTARY];
-    return (int)syscall(SYS_setgroups, list_groups(spawn->uid, spawn->gid, groups), groups);
+void find_groups(struct child *child) {
+    const struct spawn *spawn = child->spawn;
+    if (own_uid) return; /* where roomd is not root, the room has only one group */
+    if (spawn->flags & GROUPS) child->group_count = list_groups(spawn->uid, spawn->gid, child->groups);
+    add_option_groups(child);
 }
 
-_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count, bool closes_last) {
+static void join_groups(const struct child *child) {
+    errno = ENOENT;
+    if (child->group_count < 0) child_failed("group_add: finding a group in /etc/group", 126);
+    if (syscall(SYS_setgroups, child->group_count, child->groups)) child_failed("joining groups", 126);
+}
+
+_Noreturn void become_child(const struct child *child) {
+    const struct spawn *spawn = child->spawn;
+    int *fds = child->fds, count = child->fd_count;
     sigset_t none;
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
     for (int i = 3; i < count; i++) fds[i] = fcntl(fds[i], F_DUPFD, count); /* so that no dup2 clobbers one */
     for (int i = 0; i < count; i++)
-        if ((closes_last && i == count - 1 ? dup3(fds[i], i, O_CLOEXEC) : dup2(fds[i], i)) < 0) _exit(126);
+        if ((child->closes_last && i == count - 1 ? dup3(fds[i], i, O_CLOEXEC) : dup2(fds[i], i)) < 0) _exit(126);
     if (syscall(SYS_close_range, count, INT_MAX, 0) || setsid() < 0) child_failed("detaching", 126);
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
-    if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
+    if (!(spawn->flags & UNTAGGED) && tag_self(child->tag)) child_failed("tagging", 126);
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
-    /* Where roomd is not root, the room has only one group. */
-    if (spawn->flags & GROUPS && !own_uid && join_groups(spawn)) child_failed("joining groups", 126);
-    const char *failure = apply_command_options(spawn->flags & BUILTIN, !own_uid);
+    if (child->group_count) join_groups(child);
+    /* A file call is the host's own work, so the limits for commands leave it alone. */
+    const char *failure = spawn->flags & BUILTIN ? NULL : apply_command_options(!own_uid);
     if (failure) child_failed(failure, 126);
     if (spawn->gid != own_gid && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
         child_failed("changing group", 126);
@@ -154,7 +163,11 @@ int start_process(struct stream *stream, const struct frame *frame) {
         bool only_executes = count == 3 && !(spawn.flags & BUILTIN) && !spawn.script_size;
         stream->pid = in_gvisor && only_executes ? vfork_command(&spawn, stream->id, stdio) : fork_child();
         if (stream->pid < 0) error = errno;
-        if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count, false);
+        if (stream->pid == 0) {
+            struct child child = {.spawn = &spawn, .tag = stream->id, .fds = stdio, .fd_count = count};
+            find_groups(&child);
+            become_child(&child);
+        }
     }
     for (int i = 0; i < count; i++)
         if (stdio[i] >= 0) close(stdio[i]);

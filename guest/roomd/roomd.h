@@ -82,17 +82,9 @@ bool open_output_pipes(uid_t uid, int reading[2], int writing[2]);
 /* These two return 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
-/* For a child of roomd. `fds` become its descriptors, from 0 up. The last may be one that its exec closes. */
-_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count, bool closes_last);
-
-/* vfork.c */
-/* Returns once the command has begun or failed. It cannot be a file call or have a script. */
-pid_t vfork_command(const struct spawn *spawn, uint32_t tag, const int stdio[3]);
 
 /* command_options.c */
 int add_command_option(const char *text);
-/* For a child that still has roomd's ids. Returns NULL, or what has failed, with errno set. */
-const char *apply_command_options(bool is_builtin, bool is_root);
 
 /* sudo.c */
 void set_up_sudo(const struct frame *frame);

@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "roomd.h"
+#include "child.h"
 
 enum { FOLDER = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC, MAX_FOLDERS = 8 };
 /* What a folder has under the name "sudo". A setuid one is the real thing, which cannot work in a room. */
@@ -38,7 +38,9 @@ static _Noreturn void become_monitor(int connection) {
     if (receive_sender(0, &client) || client.pid < 2 || copy_tag(client.pid)) _exit(1);
     if (!may_become_root(client.uid)) _exit(send(0, &(char){NOT_IN_SUDOERS}, 1, MSG_NOSIGNAL) < 0);
     struct spawn spawn = {.flags = UNTAGGED, .cwd = "/", .argv = argv, .envp = argv + 2};
-    become_child(&spawn, 0, (int[]){0, 1, 2}, 3, false);
+    struct child child = {.spawn = &spawn, .fds = (int[]){0, 1, 2}, .fd_count = 3};
+    find_groups(&child);
+    become_child(&child);
 }
 
 void accept_sudo(void) {

@@ -1,28 +1,21 @@
 /* Starts a command as vfork does, in roomd's own memory. In gVisor, a fork costs as much as a whole short command.
  *
- * The room can hold the child up: with SIGSTOP once it has changed its user, or with a FIFO in its program's
- * place. A real vfork would then block roomd for good. So roomd waits on a pipe instead, and kills such a child.
- * The room cannot reach the shared memory, since that is not dumpable. */
-#include <fcntl.h>
+ * - The room cannot reach the shared memory, since that is not dumpable. roomd has no signal handlers to run in it.
+ * - The room can hold the child up: with SIGSTOP, or with a FIFO in its program's place. A real vfork would then
+ *   block roomd for good. So roomd waits for a socket to close instead, and kills such a child. A pipe would not
+ *   do, since gVisor lets the room open roomd's pipes through /proc.
+ * - The child can thus die between any two instructions, so it must not use the heap or take a lock. */
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
-#include "roomd.h"
+#include "child.h"
 
 enum { STACK_SIZE = 64 << 10, CHECK_MS = 20 };
 
-struct child {
-    const struct spawn *spawn;
-    uint32_t tag;
-    int fds[4]; /* its stdio, and the pipe that its exec or exit closes */
-};
-
-static int run_child(void *argument) {
-    struct child *child = argument;
-    become_child(child->spawn, child->tag, child->fds, 4, true);
-}
+static int run_child(void *child) { become_child(child); }
 
 /* A child that only waits for a core or for the host's disk is in another state. */
 static bool is_held_up(pid_t pid) {
@@ -30,9 +23,9 @@ static bool is_held_up(pid_t pid) {
     return state == 'T' || state == 'S';
 }
 
-/* The child has the use of errno and the heap until this returns. */
-static void wait_for_exec(pid_t pid, int pipe_end) {
-    struct pollfd closed = {pipe_end, POLLIN, 0};
+/* The child has the use of errno until this returns. */
+static void wait_for_exec(pid_t pid, int own_end) {
+    struct pollfd closed = {own_end, POLLIN, 0};
     while (poll(&closed, 1, CHECK_MS) < 1)
         if (is_held_up(pid) && !poll(&closed, 1, 0)) kill(pid, SIGKILL);
 }
@@ -41,8 +34,10 @@ pid_t vfork_command(const struct spawn *spawn, uint32_t tag, const int stdio[3])
     _Alignas(16) char stack[STACK_SIZE];
     char **own_environment = environ;
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC)) return -1;
-    struct child child = {spawn, tag, {stdio[0], stdio[1], stdio[2], ends[1]}};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
+    int fds[] = {stdio[0], stdio[1], stdio[2], ends[1]};
+    struct child child = {.spawn = spawn, .tag = tag, .fds = fds, .fd_count = 4, .closes_last = true};
+    find_groups(&child);
     pid_t pid = lend_oom_score() ? clone(run_child, stack + sizeof stack, CLONE_VM | SIGCHLD, &child) : -1;
     close(ends[1]);
     if (pid > 0) wait_for_exec(pid, ends[0]);

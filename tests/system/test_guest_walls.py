@@ -192,6 +192,31 @@ def test_a_command_that_is_held_up_as_it_starts_does_not_block_the_room(room):
     assert room.exec("ls /proc/$$/fd; true").stdout.split() == ["0", "1", "2"]
 
 
+@pytest.mark.backends("gvisor")
+def test_the_room_cannot_hold_what_roomd_waits_on_for_a_command(room, needs_root_user):
+    """gVisor lets root open roomd's pipes through /proc. The user's pipes are the control."""
+    holder = """
+import contextlib, os
+held = {}
+print(flush=True)
+while True:
+    for name in os.listdir("/proc/1/fd"):
+        with contextlib.suppress(OSError):
+            link = os.readlink(path := f"/proc/1/fd/{name}")
+            if link.startswith(("pipe", "socket")) and link not in held:
+                held[link] = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+                if os.fstat(held[link]).st_uid:
+                    os.close(held[link])
+                    print("opened", flush=True)"""
+    room.exec("mkfifo -m 755 fifo")
+    output = iter(room.spawn(["python", "-c", holder], user="root"))
+    next(output)
+    for _ in range(5):
+        assert room.exec(["./fifo"]).exit_code  # roomd waits longest for this one
+    room.spawn(["sleep", "600"])
+    assert "opened" in next(output)
+
+
 def test_a_timeout_reaches_a_sleeping_room(room):
     room.spawn("sleep 600", timeout=0.5)
     room.sleep()
