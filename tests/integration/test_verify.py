@@ -88,7 +88,8 @@ def test_without_a_threshold_it_is_unresolved_names_the_flag_and_exits_0():
 def test_a_wall_with_its_own_kernel(backend):
     only = ["wall.own_kernel"]
     if backend == "gvisor":
-        only += ["wall.privilege", "wall.supervisor", "restore.identity", "disposal.processes"]
+        only += ["wall.privilege", "wall.supervisor", "wall.chroot"]
+        only += ["restore.identity", "disposal.processes"]
     checks = runner.verify([backend], only=[] if os.environ.get("EVERY_CASE") else only)
     found = not_verified(msgspec.to_builtins(checks.walls[backend]))
     found = {name: why for name, why in found.items() if "--check" not in why}

@@ -92,7 +92,6 @@ def _boot_steps(host: plan.Host, config: LaunchConfig) -> steps.Steps:
     args += _machine(host, config)
     if host.ids.has_range:
         args += [*steps.outer_root("/disk"), "mkdir", "/disk/old", 755, 0]
-        args += ["bind", "/boot", "/disk/boot", "read-only", "/disk/boot"]  # for `redirect_tcp`
         args += ["pivot-root", "/disk", "/disk/old", "mount", "tmpfs", "/old", "size=4096"]
         args.append("refuse-user-namespaces")
     duties = supervisor.Duties()  # gVisor has no seccomp listeners
@@ -237,11 +236,13 @@ class _Run:
         await self._run_steps(["enter-root", "/new", "find-fds", "/proc/self/fd", *steps])
 
     async def _run_steps(self, steps: Sequence[object], *capabilities: str) -> None:
-        """Runs guest/boot with the capabilities that it had at the start, and these."""
-        added = [f"--cap=CAP_{name}" for name in capabilities]
-        setting = Program(
-            self._jail, [*_RUNSC, "exec", *added, self._name, "/boot", *steps], (0, 0)
-        )
+        """Runs guest/boot with the capabilities that it had at the start, and these.
+
+        It comes as a descriptor, so that the root above the room need not hold it.
+        """
+        boot, added = f"{TOOLS}/boot", [f"--cap=CAP_{name}" for name in capabilities]
+        runsc = [*_RUNSC, "exec", "--exec-fd=3", *added, self._name, "boot", *steps]
+        setting = Program(self._jail, [boot, "open-to-read", 3, boot, "exec", *runsc], (0, 0))
         async with asyncio.timeout(_STEPS_TIMEOUT):
             await setting.stream.until()
         if setting.stream.exit_code:
