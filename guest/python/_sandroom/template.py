@@ -144,7 +144,7 @@ def fork_into(fds: list[int]) -> bool:
 
 
 def fork_copy_into(fds: list[int]) -> bool:
-    """Does the same from a copy of the template, since a room's code can signal what enters."""
+    """Does the same from a copy of the template, so that nothing that enters can harm it."""
     try:
         if os.fork():
             return False
@@ -167,7 +167,7 @@ def serve_requests() -> tuple[dict[str, Any], list[int]]:
         if not message:
             os._exit(0)
         request = json.loads(message)
-        if fork_into(fds) if request["is_new_room"] else fork_copy_into(fds):
+        if fork_into(fds) if request["shares_memory"] else fork_copy_into(fds):
             requests.detach()
             return request, fds
         for fd in fds:
@@ -198,6 +198,8 @@ def main() -> None:
     warnings.filterwarnings(
         "ignore", category=DeprecationWarning, module=__name__ + "$", message=".*fork"
     )
+    # Libraries such as OpenBLAS end their threads at a fork. The host counts those that are left.
+    os.waitpid(os.fork() or os._exit(0), 0)
     left_open = open_descriptors()
     gc.freeze()  # or a child's first collection would copy every page
     os.write(0, b"r")

@@ -6,6 +6,7 @@ guest/python/_sandroom/template.py is the other end. docs/internals/containers.m
 import asyncio
 import os
 import re
+import resource
 import signal
 import socket
 from contextlib import ExitStack, suppress
@@ -57,11 +58,15 @@ class Template:
         instance.on_destroyed(self._requests.close)
         self._process: Stream | None = None
         self._printed = b""
-        self._lock = asyncio.Lock()
+        # One request of each kind at a time, so that their socket never fills. A running room can
+        # hold up its own fork, which must not keep new rooms from starting.
+        self._new_rooms, self._running_rooms = asyncio.Lock(), asyncio.Lock()
+        self._has_threads = self._is_stuck = False
+        self._size = 0
 
     @property
     def alive(self) -> bool:
-        return self._process is not None and not self._process.ended
+        return self._process is not None and not (self._process.ended or self._is_stuck)
 
     def _keep_tail(self, _: int, data: bytes) -> None:
         self._printed = (self._printed + data)[-2000:]
@@ -94,7 +99,18 @@ class Template:
                 f"Importing {names} maps shared memory, which would connect the rooms.",
                 "Import it in a cell, not through preload=.",
             )
+        self._has_threads = len(os.listdir(f"/proc/{pid}/task")) > 1
+        self._size = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
         self._requests.setblocking(False)
+
+    def _can_share_memory(self, room: ContainerInstance) -> bool:
+        """Says whether a process with the template's own memory may enter a new room.
+
+        That process runs the libraries' fork handlers, and a thread that one of them restarted
+        would die with it. The watcher would kill it if it were over the room's memory limit.
+        """
+        limit = room.config.memory
+        return not (self._has_threads or (limit and limit < 2 * self._size))
 
     async def fork_into(
         self, room: ContainerInstance, seccomp: bytes, on_output: OnOutput
@@ -110,7 +126,7 @@ class Template:
         """Gives a room an interpreter that waits for its first cell.
 
         No code may have run in the room, nor may it be ended meanwhile: a process that shares the
-        template's memory enters it for a moment.
+        template's memory may enter it for a moment.
         """
         if (room.config.processes or _FEW_PROCESSES) < _FEW_PROCESSES:
             return
@@ -131,6 +147,7 @@ class Template:
             stream = room.connection.new_stream(on_output)
             request = {
                 "is_new_room": is_new_room,
+                "shares_memory": is_new_room and self._can_share_memory(room),
                 "user": USER_ID,
                 "has_groups": self._host.ids.has_range,
                 "capabilities": list(capabilities.values()),
@@ -140,7 +157,7 @@ class Template:
                 "held": second_filter.hex(),
                 "seccomp_call": syscall_numbers()["seccomp"],
             }
-            async with self._lock:  # one at a time, so that the request socket never fills
+            async with self._new_rooms if is_new_room else self._running_rooms:
                 with ExitStack() as theirs:
                     theirs.enter_context(their_control)
                     fds = [room.container.pidfd, their_control.fileno()]
@@ -162,6 +179,7 @@ class Template:
                         )
                 except TimeoutError:
                     if is_new_room:  # the template could still enter it, so it must not be used
+                        self._is_stuck = True  # the next room gets a new template
                         raise PackageError(_NO_ANSWER) from None
                 except OSError:
                     pass
