@@ -41,6 +41,13 @@ def error_of(response):
     return response.status_code, response.json()["error"]["code"]
 
 
+def test_the_log_accounts_for_every_wall_once_the_server_listens(served):
+    (listening,) = served.logged("listening")
+    unavailable = [entry["wall"] for entry in served.logged("wall.unavailable")]
+    named = {*listening["walls"], *listening["walls_being_tried"], *unavailable}
+    assert named == {"container", "gvisor", "microvm", "isolate"}
+
+
 def test_what_needs_no_token(served):
     anyone = served.http("")
     assert anyone.get("/health").json() == {"status": "ok"}

@@ -154,7 +154,8 @@ async def running(
 
 async def announce(server: Server, **detail: object) -> None:
     """Logs that the server is listening, and warns if several tenants share the host's kernel."""
-    log("listening", "info", url=server.url, walls=list(server.catalog["walls"]), **detail)
+    walls = {name: list(server.catalog[name]) for name in ("walls", "walls_being_tried")}
+    log("listening", "info", url=server.url, **walls, **detail)
     tenants = await asyncio.to_thread(Access(server.middleware.identities.store).tenants)
     sharing = [
         name
