@@ -93,8 +93,9 @@ def test_tls_origins_costs_and_previews_by_name(tmp_path, home):
     flags = ["--tls-cert", tmp_path / "cert.pem", "--origin", "https://app.example"]
     flags += ["--preview-url", f"https://*.preview.test:{port}", "--rates", tmp_path / "rates.toml"]
     with Served(*flags, port=port) as served:
-        with pytest.raises(sandroom.ConnectionLostError, match="certificate"):
+        with pytest.raises(sandroom.ConnectionLostError, match="certificate") as untrusted:
             served.client().rooms()
+        assert "SANDROOM_CA_FILE" in untrusted.value.hint
         http = served.http("", verify=ssl.create_default_context(cafile=ca_file))
         preflight = http.options("/api/rooms", headers={"Origin": "https://app.example"})
         assert preflight.headers["Access-Control-Allow-Origin"] == "https://app.example"

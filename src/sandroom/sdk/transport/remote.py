@@ -43,6 +43,10 @@ from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
 _RETRY_INTERVAL = 0.25
+_TRUST_HINT = (
+    "The URL must have a name that is in the server's certificate. To trust a private "
+    "certificate, set SANDROOM_CA_FILE or pass ca_file=."
+)
 _MAY_HAVE_RUN = " A call that was under way may or may not have run."
 _MOST_RECORDS = 1_000_000
 
@@ -386,7 +390,8 @@ class Remote:
                     await asyncio.sleep(_RETRY_INTERVAL)
                     continue
                 if not dropped_at:
-                    raise NeverSentError(f"The server cannot be reached: {error}.") from None
+                    hint = _TRUST_HINT if isinstance(error, ssl.SSLCertVerificationError) else ""
+                    raise NeverSentError(f"The server cannot be reached: {error}.", hint) from None
             assert dropped_at
             if (offline_seconds := time.monotonic() - dropped_at) > LINGER:
                 raise ConnectionLostError("The connection to the server was lost." + _MAY_HAVE_RUN)
