@@ -55,6 +55,7 @@ def coding_agent(script):
 
 @SET_UPS.page("guides/mcp.md")
 def mcp(script):
+    script.fixture("new_home")
     _save(script, "mcp.md", "toml", "sandbox.toml")
     _save(script, "mcp.md", "py", "check.py")
     script.after("grep south results/best.csv")
