@@ -17,6 +17,7 @@ from sandroom.api.volumes import VolumeOptions
 from sandroom.sdk.compose.reader import read_project
 from sandroom.sdk.transport.routing import call_now
 from sandroom.storage import disk_folders
+from sandroom.walls.container import plan
 
 FILL = "set -e; while :; do head -c 1M /dev/zero >>{}; sleep 0.01; done"
 
@@ -145,3 +146,20 @@ def test_a_restore_leaves_volumes_alone_and_follows_no_link_that_a_service_made(
         with pytest.raises(SandroomError, match="Symbolic link loop"):
             room.restore(before)
         assert sh(room, "ls old") == "shared"
+
+
+def test_bubblewrap_resolves_no_path_inside_a_bind(tmp_path, monkeypatch):
+    """It can still see the host then, and a room outside the stack could swap a folder there."""
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/.envrc").touch()
+    real, words = plan.command_line, []
+
+    def record(*arguments, **options):
+        words.extend(command := real(*arguments, **options))
+        return command
+
+    monkeypatch.setattr(plan, "command_line", record)
+    with up(tmp_path, {"app": {"volumes": [".:/workspace"]}}) as services:
+        assert "Read-only" in services["app"].exec("echo >app/.envrc").stderr
+        assert "busy" in services["app"].exec("mv app moved").stderr
+    assert {word for word in words if "/staging/" in word} == {"/.sandroom/staging/mount0"}

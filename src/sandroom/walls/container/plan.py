@@ -279,19 +279,28 @@ def _staging(
 
     These are moved after the start. The kernel allows that only for those that bubblewrap made,
     since it locks all that come from an outer user namespace.
+
+    The launcher mounts the guards inside a bind. Another room could put a symlink on the way to
+    one, and bubblewrap would follow that while it can still see the host.
     """
     if not config.options:
         return [], []
+    from sandroom.api.volumes import find_outer
     from sandroom.walls.options import staged_tmpfs, staged_volume, tmpfs_steps
 
-    binds: Binds = []
+    args: list[object] = []
+    binds: dict[str, str] = {}  # where the launcher has each, by its target
+    guards: Binds = []
     for mount, opened in zip(config.mounts, handles.mounts, strict=True):
-        if config.options.is_staged(mount):
+        if bind := find_outer(mount.target, binds):
+            mode, path = "rw" if mount.writable else "ro", mount.target.removeprefix(bind)
+            guards.append((path, ["graft", mode, staged(opened), binds[bind], path]))
+        elif config.options.is_staged(mount):
+            binds[mount.target] = staged(opened)
             how = "--bind" if mount.writable else "--ro-bind"
             parent = os.path.dirname(mount.target)  # which bubblewrap would give mode 700
-            binds.append((mount.target, ["--dir", parent, how, staged(opened), mount.target]))
-    steps: list[object] = []
-    args = bind_arguments(binds)
+            args += ["--dir", parent, how, staged(opened), mount.target]
+    steps = bind_arguments(guards)
     for index, volume in enumerate(config.volumes):
         how = "--ro-bind" if volume.read_only else "--bind"
         args += [how, volume_folder(index), staged_volume(index)]

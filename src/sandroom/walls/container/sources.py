@@ -38,11 +38,7 @@ def open_usr(opened: ExitStack) -> Source:
 
 
 def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
-    """Refuses a mount that passes through a symlink in an outer mount.
-
-    It could end up anywhere in the room, and for a service's bind bubblewrap would follow that
-    symlink while it can still see the host.
-    """
+    """Refuses a mount that a symlink in an outer mount could send anywhere in the room."""
     target = PurePosixPath(mount.target)
     above = {mount.target, *map(str, target.parents)}
     for outer in mounts:
