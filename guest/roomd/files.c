@@ -78,15 +78,16 @@ int remove_tree(const char *path) {
     return result(nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS));
 }
 
-static int make_writable(const char *path, const struct stat *info, int type, struct FTW *walk) {
-    (void)type, (void)walk;
-    return S_ISDIR(info->st_mode) && ~info->st_mode & S_IRWXU ? chmod(path, info->st_mode | S_IRWXU) : 0;
+static int unlock_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
+    (void)walk;
+    mode_t needed = S_ISDIR(info->st_mode) ? S_IRWXU : S_ISREG(info->st_mode) ? S_IRUSR : 0;
+    if (type == FTW_NS || !(needed & ~info->st_mode)) return 0;
+    if (chmod(path, info->st_mode | needed)) return -1;
+    return type == FTW_DNR ? nftw(path, unlock_entry, PATH_MAX / 2, FTW_PHYS) : 0;
 }
 
-/* Removes read-only folders too, such as those of Go's module cache, which otherwise only root can. */
-static int purge_tree(const char *path) {
-    return getuid() && nftw(path, make_writable, PATH_MAX / 2, FTW_PHYS) ? errno : remove_tree(path);
-}
+/* Lets the owner read and remove all of a tree, as root can anyway. Go's module cache has read-only folders. */
+static int unlock_tree(const char *path) { return getuid() ? result(nftw(path, unlock_entry, PATH_MAX / 2, FTW_PHYS)) : 0; }
 
 static int write_one(char *path, const char *flags, const char *mode, char **more) {
     struct attributes attributes = {more[0], more[0] ? more[1] : NULL};
@@ -109,7 +110,7 @@ static int dispatch(const char *name, char *path, char *first, char *second, cha
     if (!strcmp(name, "link")) return *second == '1' ? replace_with_link(path, first) : result(symlink(first, path));
     if (!strcmp(name, "dump")) return write_archive(path, first, *second == '1');
     if (!strcmp(name, "fill")) return extract_archive(path, first);
-    if (!strcmp(name, "purge")) return purge_tree(path);
+    if (!strcmp(name, "unlock")) return unlock_tree(path);
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
     if (!strcmp(name, "store-layer")) return store_layer(path, first, *second == '1');
     if (!strcmp(name, "watch")) return watch(path, flag, *second == '1');

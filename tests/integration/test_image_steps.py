@@ -25,6 +25,17 @@ def steps_shown(capsys):
     return [line.split()[1] for line in lines if not line.startswith("sandroom:  ")]
 
 
+def test_a_cache_mount_may_hold_what_its_owner_cannot_read(busybox, tmp_path):
+    (tmp_path / "Dockerfile").write_text(
+        f"FROM {busybox.build().id}\n"
+        "RUN --mount=type=cache,target=/tmp/c mkdir -p /tmp/c/a/b && echo kept >/tmp/c/a/b/file "
+        "&& chmod 0 /tmp/c/a/b/file /tmp/c/a/b /tmp/c/a\n"
+        "RUN --mount=type=cache,target=/tmp/c chmod -R u+rX /tmp/c && cat /tmp/c/a/b/file >/seen\n"
+    )
+    with Room(image=Image.from_dockerfile(tmp_path)) as room:
+        assert sh(room, "cat /seen && ls -A /tmp") == "kept"
+
+
 def test_steps_are_cached_by_content_and_show_progress(tmp_path, capsys, enforced):
     (file := tmp_path / "in.txt").write_text("one")
     image = Image().run("echo working; head -c 8 /dev/urandom > a").copy(file).run("cat in.txt > b")

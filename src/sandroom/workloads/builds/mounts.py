@@ -45,7 +45,8 @@ async def _clear(container: BuildContainer, path: str, covered: IO[bytes]) -> _M
         mounted.new_folders.append(folder)
     if await container.exists(path):
         await copying.dump(container, path, posixpath.basename(path), False, covered)
-        await container.call("purge", path)
+        await container.call("unlock", path)
+        await container.call("remove", path, 1)
     return mounted
 
 
@@ -69,7 +70,7 @@ async def _save_cache(container: BuildContainer, path: str) -> Contents:
 
 async def _unmount(container: BuildContainer, mounted: _Mounted, covered: IO[bytes]) -> None:
     if await container.exists(mounted.path):
-        await container.call("purge", mounted.path)
+        await container.call("remove", mounted.path, 1)
     if covered.tell() > mounted.start:
         covered.seek(mounted.start)
         folder = posixpath.dirname(mounted.path)
@@ -107,6 +108,8 @@ async def mounting(
         yield
         ids = {path: name for name, path in loaded.items()}
         for mounted in reversed(done):
+            if await container.exists(mounted.path):
+                await container.call("unlock", mounted.path)
             if mounted.path in ids:
                 caches[ids[mounted.path]] = await _save_cache(container, mounted.path)
             await _unmount(container, mounted, covered)
