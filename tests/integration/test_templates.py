@@ -39,6 +39,13 @@ def test_its_memory_enters_no_room_if_it_has_threads_or_is_too_large(tmp_path):
     assert has_entered("sys", "80MiB") is False
 
 
+def test_a_module_may_ignore_its_children(tmp_path):
+    code = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)"
+    wheel = make_wheel(tmp_path, name := f"childless{os.getpid()}", code)
+    with Room(packages=[wheel], preload=[name]) as room:
+        assert room.run("1").value == 1
+
+
 def test_one_that_hangs_is_replaced(monkeypatch):
     modules = ["xml.dom.pulldom"]  # no other test preloads this
     with Room(preload=modules) as first:

@@ -199,7 +199,8 @@ def main() -> None:
         "ignore", category=DeprecationWarning, module=__name__ + "$", message=".*fork"
     )
     # Libraries such as OpenBLAS end their threads at a fork. The host counts those that are left.
-    os.waitpid(os.fork() or os._exit(0), 0)
+    with suppress(ChildProcessError):  # a module may ignore SIGCHLD
+        os.waitpid(os.fork() or os._exit(0), 0)
     left_open = open_descriptors()
     gc.freeze()  # or a child's first collection would copy every page
     os.write(0, b"r")
