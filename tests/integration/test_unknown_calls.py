@@ -26,3 +26,15 @@ def test_a_full_room_starts_no_call_until_a_retry_gets_its_result(monkeypatch):
         eventually(lambda: room.run("host.refund(1)").value == 1)
         assert room.run("host.other()").value == "ran"
         eventually(lambda: sorted(orders) == [1, 2])
+
+
+def test_a_full_room_still_runs_the_retry_of_an_idempotent_call(monkeypatch):
+    monkeypatch.setattr(retries, "MAX_AWAITED", 1)
+    release = threading.Event()
+    wait = Function(lambda: release.wait(), timeout=0.02, idempotent=True)
+    with Room(functions={"wait": wait, "other": lambda: "ran"}) as room:
+        assert room.run("host.wait()").error.message == retries.overdue("wait")
+        release.set()
+        assert room.run("host.other()").error.message == retries.TOO_MANY_UNKNOWN
+        eventually(lambda: room.run("host.wait()").value)
+        assert room.run("host.other()").value == "ran"

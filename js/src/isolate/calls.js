@@ -82,7 +82,7 @@ export class Calls {
       const call = { name, request, expiry: now() + granted.timeout, attempt: earlier };
       return this.#reply(id, call, granted.approval);
     }
-    if (this.#usage.unknown.isFull()) return ["error", TOO_MANY_UNKNOWN];
+    if (this.#usage.unknown.isFull(earlier)) return ["error", TOO_MANY_UNKNOWN];
     if (granted.approval) return this.#hold(id, name, request);
     return this.#run(id, name, values, request, earlier?.key);
   }

@@ -43,8 +43,10 @@ export class UnknownCalls {
     while (this.#entries.length && this.#entries[0].expiry < now()) this.#entries.shift();
   }
 
-  // First makes space, by dropping the results and errors that no retry would get.
-  isFull() {
+  // First makes space, by dropping the results and errors that no retry would get. The retry of an
+  // `earlier` call that is still awaited takes that one's place.
+  isFull(earlier) {
+    if (earlier && isAwaited(earlier)) return false;
     this.#expire();
     let [awaited, bytes] = [0, 0];
     for (const entry of this.#entries) {

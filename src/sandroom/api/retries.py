@@ -94,8 +94,13 @@ class UnknownCalls:
         if self._calls:
             self._forget(hashlib.sha256(request).digest())
 
-    def is_full(self) -> bool:
-        """First makes space, by dropping the results and errors that no retry would get."""
+    def is_full(self, earlier: UnknownCall | None) -> bool:
+        """First makes space, by dropping the results and errors that no retry would get.
+
+        The retry of an `earlier` call that is still awaited takes that one's place.
+        """
+        if earlier and earlier.is_awaited():
+            return False
         self._expire()
         if len(self._awaited) >= MAX_AWAITED:
             for digest in list(self._awaited):

@@ -164,7 +164,7 @@ class FunctionDoor:
                 return await self._refuse(call.name, not_repeated(call.name))
             case "wait" if earlier:
                 return (await self._result(request, earlier, granted.timeout)).reply
-        if self._unknown.is_full():
+        if self._unknown.is_full(earlier):
             return await self._refuse(call.name, TOO_MANY_UNKNOWN)
         if granted.approval:
             return await self._once_approved(request, granted)

@@ -142,7 +142,7 @@ class Calls:
             case "wait" if earlier:
                 earlier.future.add_done_callback(self.wake)
                 return self._await(number, name, request, earlier, as_promise=granted.approval)
-        if self._usage.unknown.is_full():
+        if self._usage.unknown.is_full(earlier):
             return self._refuse(name, TOO_MANY_UNKNOWN)
         if granted.approval:
             return self._hold(number, name, arguments, request)
