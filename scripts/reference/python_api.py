@@ -141,7 +141,8 @@ def _type(annotation):
 
 
 def _linked_type(text):
-    known = [word for word in re.findall(r"[\w.]+", text) if word in _public()]
+    words = re.findall(r'"[^"]*"|[\w.]+', text)  # a quoted literal names nothing
+    known = [word for word in words if word in _public()]
     return f"[`{text}`]({_anchor(known[0])})" if known else f"`{text}`"
 
 

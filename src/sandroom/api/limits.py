@@ -57,11 +57,11 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
             MiB in an isolate.
         output: The size of each of stdout and stderr, for each call. The rest is dropped. The
             default is 10 MiB.
-        timeout: The time for each command or cell, after which it is killed. The default is 60
+        timeout: The time for each command or cell, after which it is stopped. The default is 60
             seconds.
         idle: The time without use after which the room sleeps. The default is 5 minutes.
-        lifetime: The time after which the room closes. The default is an hour. An `Isolate` has no
-            default.
+        lifetime: The time after which the room closes. The default is an hour, or no limit for an
+            `Isolate`.
         gas: The steps of work that each cell may take, in an isolate only. By default there is no
             limit.
     """

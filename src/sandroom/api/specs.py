@@ -235,7 +235,7 @@ class MissingSecret(Secret, frozen=True):
 class Function(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A function of yours that code in a room may call, with options for its calls.
 
-    It runs in your own process, outside the sandbox, on a thread of its own.
+    It runs in your own process, outside the sandbox. A sync function runs on another thread.
 
     Attributes:
         function: The function, which can be sync or async.

@@ -27,7 +27,7 @@ from sandroom.cli.compose.project import (
 )
 from sandroom.cli.compose.up import Up, close_stack
 from sandroom.cli.console import tell
-from sandroom.cli.flags import name_and_value
+from sandroom.cli.flags import F, limit_flags, name_and_value, with_flags
 from sandroom.cli.running.attach import attach
 from sandroom.cli.running.options import PASS_THROUGH, policy_from, room_flags
 from sandroom.cli.tables import json_flag, print_json, print_table
@@ -42,7 +42,14 @@ from sandroom.storage import disk_folders
 _ROOM_FLAGS = room_flags(click.Command("")).params
 # Those of them that `up` takes, for every service.
 _FOR_SERVICES = {"policy", "wall", "sudo", "storage", "allow", "registries", "secret"}
-_FOR_SERVICES |= {"memory", "cpus", "processes", "disk", "output", "lifetime"}
+_LIMITS = {
+    "memory": ("SIZE", "Limit each service's memory. The default is 4GiB."),
+    "cpus": ("N", "Limit each service to the CPU time of N cores. The default is 4."),
+    "processes": ("N", "Limit each service's processes and threads. The default is 4096."),
+    "disk": ("SIZE", "Limit what each service writes. The default is 10GiB."),
+    "output": ("SIZE", "Limit the output that is kept of each service. The default is 10MiB."),
+    "lifetime": ("TIME", "Close the stack after this time. By default there is no limit."),
+}
 _services = click.argument("services", metavar="[SERVICE]...", nargs=-1)
 # A stack is replaced or closed whole, so it never has orphans.
 _remove_orphans = click.option("--remove-orphans", is_flag=True, hidden=True, expose_value=False)
@@ -134,7 +141,12 @@ def _with_own_files(project: Project, policy: Policy, options: ComposeOptions) -
     return replace(project, files=(*project.files, *own))
 
 
-@compose.command(params=[flag for flag in _ROOM_FLAGS if flag.name in _FOR_SERVICES])
+def _limit_flags(command: F) -> F:
+    return with_flags(command, *limit_flags(_LIMITS))
+
+
+@compose.command(params=[flag for flag in reversed(_ROOM_FLAGS) if flag.name in _FOR_SERVICES])
+@_limit_flags
 @click.option(
     "-d",
     "--detach",
@@ -201,8 +213,7 @@ def up(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) ->
     With no SERVICE, all of them start. They run until they end or you press Ctrl-C. A stack that is
     already running is reused, unless its file or options have changed.
 
-    The options apply to every service. A service's limits default to 4GiB of memory, 4 CPUs, 4096
-    processes and 10GiB of disk, with no limit on its lifetime.
+    The options apply to every service.
     """
     policy = _service_policy(flags)
     options = stack_options(policy.options)

@@ -100,8 +100,8 @@ def list_tokens(name: str | None, as_json: bool) -> None:
 def revoke(which: str) -> None:
     """Revoke a token.
 
-    Give its id from `sandroom token ls`, or the token itself. When this returns, no server accepts
-    it.
+    Give its id from `sandroom token ls`, or the token itself. When this returns, servers refuse
+    it. One that cannot reach its database may accept it for up to 15 minutes more.
     """
     _access().revoke(printable(which))
     time.sleep(CACHE_SECONDS)

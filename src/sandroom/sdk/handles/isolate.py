@@ -358,7 +358,7 @@ class Isolate:
         return self._runtime.list_files(_path(path), recursive)
 
     def close(self) -> None:
-        """Stops any running cell, and frees the memory. Closing it again does nothing."""
+        """Stops any running cell, and releases the memory. Closing it again does nothing."""
         self._closed = True
         self.interrupt()
         with (

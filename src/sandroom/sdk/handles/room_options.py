@@ -38,14 +38,15 @@ class RoomOptions(TypedDict, total=False):
 
     Attributes:
         wall: How the room is isolated: `"container"`, `"gvisor"`, `"microvm"` or `"isolate"`. The
-            default is the snapshot's wall, or else `SANDROOM_WALL`, or else `"container"`.
+            default is `SANDROOM_WALL`, or else `"container"`. A snapshot that was not a
+            container's keeps its own wall.
         image: The software to start with: an `Image`, or a stored image's name or id. The default
             is the host's system.
         snapshot: A `Snapshot` to start from, or its id. It brings its own image.
         files_only: Whether to take only the snapshot's files, and not its processes and memory.
         limits: What the room may use. `Limits` has the defaults.
         storage: Whether the room's files are held in memory or on the host's disk. By default they
-            are on disk if `limits.disk` is above 1 GiB.
+            are on disk if `limits.disk` is above 1 GiB, or with `keep`.
         keep: Whether the room outlives this process, so that a later one can get it with
             `Room.connect`. It still ends at `limits.lifetime`.
         lease: On a server, how long the room stays open after this process dies or closes its
