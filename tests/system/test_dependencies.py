@@ -68,7 +68,8 @@ REACHED_BY = {
     ],
     "wasmtime": [
         "integration/test_isolate_snapshots.py::test_copies_keep_everything_and_then_diverge",
-        "unit/test_libwasmtime.py",
+        "unit/test_libwasmtime.py::test_functions_have_the_same_signatures",
+        "unit/test_libwasmtime.py::test_structs_have_the_same_layout",
     ],
     "websockets": [
         "integration/test_server_rpc.py::test_streaming_and_a_terminal",

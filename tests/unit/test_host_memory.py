@@ -228,6 +228,22 @@ def test_the_largest_tenant_loses_no_more_than_is_needed(sizes, lost):
     assert [host.by_tenant[name].lost for name in "ab"] == [[lost], []]
 
 
+def test_the_arbiter_closes_just_as_a_room_that_it_ended_is_gone():
+    host = SimulatedHost(a=(0, 420), b=(100, 0))
+    room = host.by_tenant["a"]
+    end_room = room.lose
+
+    async def close_with_the_room():
+        is_lost = asyncio.Event()
+        room.lose = lambda why: is_lost.set()
+        await is_lost.wait()
+        end_room("lost")
+        await asyncio.sleep(0)  # the arbiter's wait has ended, and the arbiter has not woken yet
+
+    host.run(close_with_the_room)
+    assert room.lost == ["room"]
+
+
 def test_limits_follow_the_headroom_while_the_event_loop_is_stalled():
     async def stall():
         eventually(lambda: 0 < host.limits.get("", 0) < 130 * MIB)

@@ -134,7 +134,8 @@ class Membership(Admission):
         try:
             while self.is_member:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._due.wait(), _HEARTBEAT_INTERVAL)
+                    async with asyncio.timeout(_HEARTBEAT_INTERVAL):
+                        await self._due.wait()
                 self._due.clear()
                 flushed = self._next
                 self._next = flushed.get_loop().create_future()

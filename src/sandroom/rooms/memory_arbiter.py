@@ -242,4 +242,5 @@ class MemoryArbiter:
         room.when_gone((gone := asyncio.Event()).set)
         room.lose(RoomLostError(_LOST, _LOST_HINT))
         with suppress(TimeoutError):
-            await asyncio.wait_for(gone.wait(), _TO_FREE)
+            async with asyncio.timeout(_TO_FREE):
+                await gone.wait()

@@ -55,7 +55,8 @@ def adapt(
 
     async def awaited(pending: Awaitable[Any]) -> Any:
         # The engine reports the timeout. This one is later, and only cancels what is left running.
-        return await asyncio.wait_for(pending, spec.timeout + 1)
+        async with asyncio.timeout(spec.timeout + 1):
+            return await pending
 
     @functools.cache
     def checker() -> "Checker":

@@ -5,7 +5,7 @@
 
 #include "layer.h"
 
-bool pauses_by_ptrace;
+bool in_gvisor;
 
 int main(int argc, char **argv) {
     if (argc < 2) return 1;

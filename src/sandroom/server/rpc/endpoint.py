@@ -177,4 +177,5 @@ class Rpc:
                 self._end(session)
         if code in (_UNAUTHORIZED, _OVERFLOWED):
             with suppress(OSError, RuntimeError, WebSocketDisconnect):
-                await asyncio.wait_for(socket.close(code), 1)
+                async with asyncio.timeout(1):
+                    await socket.close(code)

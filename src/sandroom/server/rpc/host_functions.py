@@ -108,7 +108,8 @@ class HostFunctions:
         number = f"f{next(self._numbers)}"
         self._callbacks[number] = waiting = self._loop.create_future()
         try:
-            await asyncio.wait_for(self._until_writable(), timeout)
+            async with asyncio.timeout(timeout):
+                await self._until_writable()
             if self._client_gone.done():
                 raise FunctionError("The client that granted the function has gone.")
             self._send({"jsonrpc": "2.0", "id": number, "method": method, "params": params})

@@ -71,7 +71,8 @@ class Watch:
             self._measurements.append(measured := asyncio.Event())
             self._watcher.send(messages.MEASURE_DISK, self.number)
             with suppress(TimeoutError):
-                await asyncio.wait_for(measured.wait(), _TIMEOUT)
+                async with asyncio.timeout(_TIMEOUT):
+                    await measured.wait()
 
     def set_quota(self, size: int) -> None:
         """A watcher that is behind with its requests is not told, so call this at intervals."""
@@ -144,7 +145,8 @@ class Watcher:
         self.start()
         if not self._started.is_set():
             try:
-                await asyncio.wait_for(self._started.wait(), _TIMEOUT)
+                async with asyncio.timeout(_TIMEOUT):
+                    await self._started.wait()
             except TimeoutError:
                 self._fail()
         self._check_alive()

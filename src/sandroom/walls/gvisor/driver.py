@@ -192,7 +192,8 @@ class _Run:
         """Waits for a program, and ends the room if the folder outgrows any honest save."""
         while not program.stream.ended:
             with suppress(TimeoutError):
-                await asyncio.wait_for(program.stream.until(), _POLL)
+                async with asyncio.timeout(_POLL):
+                    await program.stream.until()
             if sum(f.lstat().st_size for f in folder.iterdir()) > _largest_save(self._config):
                 self._end_room("gVisor saved more than its memory can hold")
         await program.stream.until()

@@ -112,7 +112,8 @@ class GuestInstance:
 
     async def _with_timeout(self, work: Awaitable[T]) -> T:
         try:
-            return await asyncio.wait_for(work, _TIMEOUT)
+            async with asyncio.timeout(_TIMEOUT):
+                return await work
         except TimeoutError:
             self.connection.lose(f"{self._monitor.name} stopped answering")
             raise self.connection.failure or RoomLostError("The room was lost.") from None
@@ -144,9 +145,8 @@ class GuestInstance:
         except RoomLostError:
             with suppress(TimeoutError, OSError, SandroomError):
                 if self._run:
-                    await asyncio.wait_for(
-                        self._run.program.stream.until(), 1
-                    )  # for its error text
+                    async with asyncio.timeout(1):
+                        await self._run.program.stream.until()  # for its error text
             raise_for_mount(cause := self._explain_end(), self.config.mounts)
             raise WallUnavailableError(f"The room did not start: {cause}.") from None
 
