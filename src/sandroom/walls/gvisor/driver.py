@@ -40,6 +40,10 @@ _HAS_ROUTE = "route"  # a file beside a saved room that has a default route
 _TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
 _TO_BOOT.remove("NET_RAW")  # in gVisor, a raw socket can replace the rules of iptables
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
+# The sentry moves its stdio to descriptor 256 and up. Linux makes a process with threads wait about
+# 10 ms to grow its table of descriptors, so the sentry inherits one that is large enough already.
+# The file is one that its root holds anyway.
+_GROW_FD_TABLE = ["open-to-read", 511, f"{SHARE}/boot"]
 _DELETED = re.compile(r'dentry\("(.{1,200}?)"\)\.beforeSave: deleted')
 _numbers = itertools.count()
 
@@ -173,7 +177,7 @@ class _Run:
         self._jail = jail
         self._config = config
         self._name = f"room-{next(_numbers)}"
-        argv: list[object] = [f"{TOOLS}/boot"]
+        argv: list[object] = [f"{TOOLS}/boot", *_GROW_FD_TABLE]
         network = ["--network=none"]
         if has_route or jail.addresses:
             argv += _network_in_jail(jail.addresses, has_route)
