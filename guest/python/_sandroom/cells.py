@@ -223,7 +223,7 @@ def reseed() -> None:
 
 
 def warm_up() -> None:
-    """Has a forked interpreter copy the pages that any cell will write to, while nobody waits."""
+    """Does what any cell will do, so that its first-use costs come while nobody waits."""
     reseed()
     sample = "import a; b = a.c({'d': 1})"
     compile(ast.parse(sample), "", "exec")

@@ -27,6 +27,14 @@ _CAPABILITY_VERSION = 0x20080522
 _LARGEST_ID, _MAX_GROUPS, _MAX_TABLE = 65535, 512, 4 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 _fork_into = ctypes.PyDLL("/.sandroom/fork.so").fork_into
+# These are looked up once, in the template: each page that a fork writes to has to be copied.
+_prctl, _syscall, _capset = _libc.prctl, _libc.syscall, _libc.capset
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_syscall.argtypes = [*[ctypes.c_long] * 3, ctypes.c_void_p]
+
+
+class _Filter(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("code", ctypes.c_char_p))
 
 
 def check(result: int) -> None:
@@ -34,18 +42,15 @@ def check(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def prctl(option: int, *arguments: int) -> int:
-    words = [ctypes.c_ulong(word) for word in (*arguments, 0, 0, 0, 0)[:4]]
-    return int(_libc.prctl(option, *words))
+def prctl(option: int, argument: int) -> int:
+    return int(_prctl(option, argument, 0, 0, 0))
 
 
 def load_filter(call_number: int, program_hex: str, flags: int) -> int:
     """Returns what the seccomp call does."""
     program = bytes.fromhex(program_hex)
-    code = ctypes.create_string_buffer(program)
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    words = map(ctypes.c_long, (call_number, _SET_MODE_FILTER, flags))
-    return int(_libc.syscall(*words, header))
+    header = _Filter(len(program) // 8, program)
+    return int(_syscall(call_number, _SET_MODE_FILTER, flags, ctypes.byref(header)))
 
 
 def open_listeners(request: dict[str, Any]) -> list[int]:
@@ -123,7 +128,7 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     for listener in listeners:
         os.close(listener)
     # Until these last two steps, no process of the room can trace this one.
-    check(_libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24)))  # drops them all
+    check(_capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24)))  # drops them all
     check(prctl(_SET_DUMPABLE, 1))
 
 
@@ -195,6 +200,8 @@ def open_descriptors() -> list[int]:
 def main() -> None:
     cells.prepare()
     cells.preload(sys.argv[1:])
+    for _ in range(10):  # so that no fork repeats first-use work, or specializes the bytecode
+        cells.warm_up()
     warnings.filterwarnings(
         "ignore", category=DeprecationWarning, module=__name__ + "$", message=".*fork"
     )

@@ -1,5 +1,6 @@
 """The programs that the build hook made from guest/."""
 
+import functools
 import hashlib
 import platform
 from pathlib import Path
@@ -30,5 +31,6 @@ def digest_of(*names: str) -> str:
     return hashlib.sha256(programs).hexdigest()[:24]
 
 
+@functools.cache
 def syscall_numbers() -> dict[str, int]:
     return msgspec.json.decode(guest_file("syscalls.json").read_bytes(), type=dict[str, int])
