@@ -145,7 +145,8 @@ def server_transfer(count: int) -> Iterator[str]:
     """`count` MiB in and out, over REST and then through the SDK."""
     with served() as (port, token, pid, _), tempfile.NamedTemporaryFile() as file:
         call, block = caller(port, token), os.urandom(_MIB)
-        room = json.load(call("POST", "/api/rooms", {"limits": {"disk": 2 * count * _MIB}}))["id"]
+        limits = {"disk": 3 * count * _MIB}  # while the file is replaced, both versions must fit
+        room = json.load(call("POST", "/api/rooms", {"limits": limits}))["id"]
         path = f"/api/rooms/{room}/files/content?path=f"
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
         before = mebibytes(pid, "VmRSS")
